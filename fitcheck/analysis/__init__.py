@@ -1,0 +1,1 @@
+"""From tapes and measurements to answers."""

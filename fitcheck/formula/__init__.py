@@ -1,0 +1,1 @@
+"""The closed-form estimate for dense decoders. Plain Python."""

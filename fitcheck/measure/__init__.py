@@ -1,0 +1,1 @@
+"""Runs a Workload on a real device, phase by phase."""

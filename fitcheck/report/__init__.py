@@ -1,0 +1,1 @@
+"""Views of results: terminal, Markdown, CSV and HTML."""

@@ -1,0 +1,48 @@
+"""The built-in table of model architectures, which answers offline and without a token."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fitcheck.spec.model import Model
+
+_MIRRORS = ("unsloth", "nousresearch", "huggyllama", "axolotl-mirrors", "mistral-community", "alpindale")
+_VARIANT = re.compile(r"-(instruct|chat|it|pt|hf|base)(?=-|$)")
+_BNB_4BIT = {
+    "quant_method": "bitsandbytes",
+    "load_in_4bit": True,
+    "bnb_4bit_quant_type": "nf4",
+    "bnb_4bit_use_double_quant": True,
+}
+
+
+@cache
+def entries() -> dict[str, dict[str, Any]]:
+    """For each id: its parameter count and the figures of its config."""
+    table: dict[str, Any] = json.loads(Path(__file__).with_name("catalogue.json").read_text(encoding="utf-8"))
+    return dict(table["models"])
+
+
+def _family(name: str) -> str:
+    """What a base model shares with its instruct variant."""
+    return _VARIANT.sub("", name.lower().removeprefix("meta-"))
+
+
+def look_up(model_id: str) -> Model | None:
+    owner, _, name = model_id.lower().rpartition("/")
+    # Unsloth's "dynamic" 4-bit uploads leave an unlisted set of layers unquantized, so they are not matched.
+    prequantized = owner == "unsloth" and name.endswith("-bnb-4bit")
+    name = name.removesuffix("-bnb-4bit") if prequantized else name
+    matches = [
+        key
+        for key in entries()
+        if _family(key.partition("/")[2]) == _family(name) and owner in ("", key.partition("/")[0].lower(), *_MIRRORS)
+    ]
+    if not matches:
+        return None
+    key = next((key for key in matches if key.lower().endswith("/" + name)), matches[0])
+    config = entries()[key]["config"] | ({"quantization_config": _BNB_4BIT} if prequantized else {})
+    origin = "built-in catalogue" + ("" if key.lower() == model_id.lower() else f", as {key}")
+    return Model(id=model_id, origin=origin, config=config, location=model_id if owner else key)

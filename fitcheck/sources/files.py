@@ -1,0 +1,95 @@
+"""Reads files as people save them, and writes files so that nothing is lost."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fitcheck.spec.base import MIB
+from fitcheck.spec.errors import FitcheckError
+
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*\{')
+
+
+def encoding_of(head: bytes) -> str:
+    for bom, encoding in _BOMS:
+        if head.startswith(bom):
+            return encoding
+    sample = head[:200]
+    if sample.count(0) * 3 > len(sample):
+        return "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
+    return "utf-8-sig"
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(min(limit_mib * MIB, os.fstat(file.fileno()).st_size or limit_mib * MIB) + 1)
+    except OSError as error:
+        raise FitcheckError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > limit_mib * MIB:
+        raise FitcheckError(f"{path} is larger than {limit_mib} MiB, the limit for such a file. Check the path.")
+    try:
+        text = raw.decode(encoding_of(raw))
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
+
+
+def json_values(text: str, name: object) -> Iterator[Any]:
+    """Each JSON object or list of objects in the text, skipping log lines around them."""
+    if not text.strip():
+        raise FitcheckError(f"{name} is empty. Save or download it again.")
+    decoder, position, found = json.JSONDecoder(), 0, False
+    while match := _JSON_START.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, match.start())
+        except RecursionError:
+            raise FitcheckError(f"{name} is nested too deeply to be read. Check the path.") from None
+        except ValueError as error:
+            line_start = text.rfind("\n", 0, match.start()) + 1
+            if not text[line_start : match.start()].strip():
+                where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+                raise FitcheckError(f"{name} is truncated or not valid JSON{where}. Fix it or save it again.") from None
+            position = text.find("\n", match.start()) % (len(text) + 1)
+            continue
+        found = True
+        yield value
+    if not found:
+        raise FitcheckError(f"{name} holds no JSON object. Check the path.")
+
+
+def read_json_object(path: Path, limit_mib: int = 16) -> dict[str, Any]:
+    """The file's one object. Log lines may be JSON too, so the largest is taken."""
+    value = max(json_values(read_text(path, limit_mib), path), key=lambda found: len(str(found)))
+    if not isinstance(value, dict):
+        raise FitcheckError(f"{path} holds a list where one JSON object belongs. Check the path.")
+    return value
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    raw = content.encode() if isinstance(content, str) else content
+    try:
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            path.write_bytes(raw)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}.tmp")
+        try:
+            draft.write_bytes(raw)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FitcheckError(f"cannot write {path}: {error.strerror}. Free space or choose another path.") from None

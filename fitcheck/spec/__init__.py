@@ -1,0 +1,1 @@
+"""The pydantic models that every command shares."""

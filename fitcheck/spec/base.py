@@ -1,0 +1,50 @@
+"""What all spec models have in common."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+
+from fitcheck.spec.errors import FitcheckError, describe_invalid
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class Spec(BaseModel):
+    # Validators are built at first use, so a command pays only for the models that it touches.
+    model_config = ConfigDict(defer_build=True, protected_namespaces=(), allow_inf_nan=False)
+
+
+def option(default: Any, group: str, text: str, **limits: Any) -> Any:
+    """Declare an option: its default, its heading in --help, its help text and its limits."""
+    return Field(default, description=text, json_schema_extra={"group": group}, **limits)
+
+
+class Options(Spec):
+    """Options as a user gives them. Remembers which were given, since some defaults follow from others."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    _given: dict[str, Any] | None = PrivateAttr(None)
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Validate options, of which None means not given."""
+        given = {name: value for name, value in options.items() if value is not None}
+        for name, value in given.items():
+            field = cls.model_fields.get(name)
+            if field and isinstance(value, str) and "Literal" in str(field.annotation):
+                given[name] = value.strip().lower()
+        try:
+            made = cls.model_validate(given)
+        except ValidationError as error:
+            raise FitcheckError(describe_invalid(error, as_flags=True)) from None
+        made._given = given
+        return made
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return dict(self._given) if self._given is not None else self.model_dump(exclude_defaults=True)
+
+    def but(self, **changes: Any) -> Self:
+        """The same request with some options changed, or withdrawn by None."""
+        return self.of(**{**self.given, **changes})

@@ -1,0 +1,172 @@
+"""The answer to "will it fit?"."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from fitcheck.spec.base import Spec
+from fitcheck.spec.gpu import Card
+from fitcheck.spec.job import Job
+
+COMPONENTS = {
+    "weight": "base weights",
+    "lora": "LoRA weights",
+    "optimizer": "optimizer state",
+    "gradient": "gradients",
+    "activation": "activations",
+    "overhead": "overhead",
+}
+
+
+class Verdict(StrEnum):
+    FITS = "fits"
+    TIGHT = "tight"
+    OOM = "oom"
+
+    @property
+    def exit_code(self) -> int:
+        return {"fits": 0, "oom": 1, "tight": 3}[self.value]
+
+    @property
+    def words(self) -> str:
+        return {"fits": "FITS", "oom": "DOES NOT FIT", "tight": "TIGHT"}[self.value]
+
+
+class Result(Spec):
+    """What a command answers. It shows itself in a notebook."""
+
+    schema_version: int = 1
+
+    def _repr_html_(self) -> str:
+        from importlib import import_module  # The views sit above spec, so they are found at run time.
+
+        return str(import_module("fitcheck.report.notebook").as_html(self))
+
+
+class Prediction(Spec):
+    """The six components are read at the moment of the peak, and sum to `total_mib`."""
+
+    weight_mib: float
+    lora_mib: float
+    optimizer_mib: float
+    gradient_mib: float
+    activation_mib: float
+    overhead_mib: float
+    total_mib: float
+    activation_logits_mib: float
+    activation_layer_mib: float
+    peak_allocated_mib: float
+    peak_reserved_mib: float
+    process_mib: float
+    process_low_mib: float
+    process_high_mib: float
+    after_load_allocated_mib: float
+    peak_forward_mib: float
+    peak_backward_mib: float
+    peak_optimizer_mib: float
+    trainable_params: int
+    total_params: int
+    step_seconds: float | None = None
+    peak_phase: str = "backward"
+    peak_eval_mib: float | None = None
+    peak_load_mib: float | None = None
+    context_mib: float = 0
+    optimizer_state_mib: float = 0
+    gradient_total_mib: float = 0
+    paged_mib: float = 0
+    host_ram_mib: float | None = None
+    forward_flops: int | None = None
+    backward_flops: int | None = None
+    attention: str | None = None
+
+    def components(self) -> dict[str, float]:
+        return {label: getattr(self, f"{kind}_mib") for kind, label in COMPONENTS.items()}
+
+
+class Share(Spec):
+    """A named part of the peak."""
+
+    name: str
+    mib: float
+    count: int = 1
+    shape: list[int] | None = None
+    dtype: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.shape is None:
+            return self.name
+        times = f", ×{self.count}" if self.count > 1 else ""
+        return f"{self.name}, {'×'.join(map(str, self.shape)) or 'scalar'} {self.dtype}{times}"
+
+
+class Moment(Spec):
+    """One point of the step's timeline."""
+
+    phase: str
+    allocated_mib: float
+    reserved_mib: float
+    components_mib: dict[str, float]
+    largest: list[str]
+
+
+class Term(Spec):
+    """One term of the closed form."""
+
+    name: str
+    working: str
+    mib: float
+
+
+class Change(Spec):
+    """A change of options, confirmed by a trace."""
+
+    title: str
+    options: dict[str, Any]
+    cost: str
+    keeps_result: bool
+    verdict: Verdict
+    process_mib: float
+    saving_mib: float
+    step_seconds: float | None
+
+
+class Advice(Spec):
+    max_batch_size: int | None = None
+    max_seq_len: int | None = None
+    changes: list[Change] = []
+    combined: Change | None = None
+    """Several changes at once, where no single one is enough."""
+
+
+class RecipeReading(Spec):
+    """What was taken from another tool's file."""
+
+    path: str
+    tool: str
+    model: str | None = None
+    options: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    """For each option, the key that set it, or the tool's default."""
+    warnings: list[str] = []
+
+
+class Estimate(Result):
+    model_id: str
+    model_origin: str
+    gpu: Card
+    engine: Literal["trace", "formula"]
+    job: Job
+    verdict: Verdict
+    headroom_mib: float
+    predicted: Prediction
+    assumptions: list[str] = []
+    warnings: list[str] = []
+    profile: str | None = None
+    recipes: list[RecipeReading] = []
+    largest_tensors: list[Share] = []
+    by_module: list[Share] = []
+    by_kind: list[Share] = []
+    by_card: list[Share] = []
+    timeline: list[Moment] = []
+    terms: list[Term] = []
+    advice: Advice | None = None

@@ -1,0 +1,64 @@
+"""A GPU, as CUDA sees it."""
+
+from pydantic import ConfigDict, Field
+
+from fitcheck.spec.base import Spec
+
+# Where nobody has published a card's context, these reproduce those of the others to about 200 MiB.
+_CONTEXT_MIB_PER_SM, _CONTEXT_BASE_MIB, _CONTEXT_DOUBT_MIB, _USUAL_SM_COUNT = 4.04, 16, 200, 128
+_SAMPLE_DOUBT_MIB = 15
+
+
+class Gpu(Spec):
+    model_config = ConfigDict(extra="forbid")
+
+    key: str
+    name: str
+    capacity_mib: int = Field(gt=0)
+    compute_capability: str = Field(pattern=r"^(\d{1,2}\.\d|gfx\w+)$")
+    device_names: list[str] = []
+    aliases: list[str] = []
+    sm_count: int | None = Field(None, gt=0)
+    context_mib: float | None = Field(None, ge=0)
+    context_range_mib: tuple[float, float] | None = None
+    tflops: dict[str, float] = {}
+    bandwidth_gb_s: float | None = Field(None, gt=0)
+    link_gb_s: float = Field(20, gt=0)
+    note: str | None = None
+
+    @property
+    def rocm(self) -> bool:
+        return self.compute_capability.startswith("gfx")
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """AMD's data-centre cards offer the kernels that Ampere does."""
+        major, _, minor = self.compute_capability.partition(".")
+        return (8, 0) if self.rocm else (int(major), int(minor))
+
+    @property
+    def context(self) -> float:
+        """MiB that a process takes outside torch's allocator."""
+        if self.context_mib is not None:
+            return self.context_mib
+        return round(_CONTEXT_MIB_PER_SM * (self.sm_count or _USUAL_SM_COUNT) + _CONTEXT_BASE_MIB)
+
+    @property
+    def context_doubt_mib(self) -> float:
+        if self.context_mib is None:
+            return _CONTEXT_DOUBT_MIB
+        return max(_SAMPLE_DOUBT_MIB, max(self.context_range_mib or (0,)) - self.context_mib)
+
+
+class Card(Spec):
+    """The GPU that an answer is about."""
+
+    key: str
+    name: str
+    capacity_mib: int
+    chosen: str = "given"
+    """given, detected on this machine, or the default."""
+
+    @classmethod
+    def of(cls, gpu: Gpu, chosen: str = "given") -> "Card":
+        return cls(key=gpu.key, name=gpu.name, capacity_mib=gpu.capacity_mib, chosen=chosen)

@@ -1,0 +1,1 @@
+"""Runs a Workload on tensors that hold no data and records a Tape."""

@@ -1,0 +1,84 @@
+"""Rank 0 of a cluster that is not there, so that torch's real FSDP runs on meta."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from fitcheck.spec.errors import Unsupported
+from fitcheck.trace.ledger import Ledger
+from fitcheck.trace.recorder import Recorder
+from fitcheck.workload.libraries import swap
+
+
+def _nothing(*_: object, **__: object) -> None:
+    return None
+
+
+class _Event:
+    def __init__(self, *_: object, **__: object) -> None: ...
+
+    record = wait = synchronize = staticmethod(_nothing)
+
+    def query(self) -> bool:
+        return True
+
+
+def _device_module(ledger: Ledger) -> SimpleNamespace:
+    """What torch.cuda is to a GPU. Each stream has its own pools in the allocator, so the ledger follows them."""
+    numbers = count()
+
+    class Stream:
+        def __init__(self, *_: object, **__: object) -> None:
+            self.number = next(numbers)
+            streams[self.number] = self
+
+        wait_stream = wait_event = synchronize = staticmethod(_nothing)
+        record_event = staticmethod(_Event)
+
+    streams: dict[int, Stream] = {}
+    Stream()
+    return SimpleNamespace(
+        Stream=Stream,
+        Event=_Event,
+        stream=lambda stream: swap(ledger, "stream", stream.number if stream else ledger.stream),
+        current_stream=lambda *_: streams[ledger.stream],
+        current_device=lambda: None,
+        device_count=lambda: 1,
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        set_device=_nothing,
+        synchronize=_nothing,
+    )
+
+
+@contextmanager
+def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
+    from torch.distributed.fsdp import _flat_param, _init_utils
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise Unsupported("this process is in a process group already. Estimate before init_process_group, or apart.")
+
+    def same_storage(left: torch.Tensor, right: torch.Tensor) -> bool:
+        return left.untyped_storage() is right.untyped_storage()  # Every meta tensor has the same address.
+
+    with ExitStack() as stack:
+        for owner, name, value in [
+            (torch, "meta", _device_module(recorder.ledger)),
+            (FSDPParamGroup, "_validate_no_meta_params", _nothing),
+            (_init_utils, "_need_to_materialize_module", lambda *_: (False, False)),
+            (_init_utils, "_get_device_from_device_id", lambda *_: torch.device("meta")),
+            (_flat_param, "_same_storage", same_storage),
+            (torch.Tensor, "record_stream", _nothing),
+        ]:
+            stack.enter_context(swap(owner, name, value))
+        stack.enter_context(swap(sys, "excepthook", sys.excepthook))  # A process group installs its own.
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+        stack.callback(dist.destroy_process_group)
+        yield

@@ -1,0 +1,58 @@
+"""Cuts a model down to a few layers of each kind. `replay.unfold` puts the others back into the tape."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from fitcheck.replay.tape import Fold, Tape
+from fitcheck.replay.unfold import NotPeriodic
+from fitcheck.workload import anatomy
+
+_POSITION = re.compile("idx|index|number|_id$|depth")
+_LONGEST_PERIOD = 16
+
+
+def plan_fold(model: Any, margin: int) -> Fold | None:
+    """The fold that leaves out the most layers. `margin` layers stay on either side, as the ends behave differently."""
+    stack = anatomy.layer_stack(model)
+    if stack is None:
+        return None
+    name, layers = stack
+    count = len(layers)
+    lists = [value for value in vars(model.config.get_text_config()).values() if isinstance(value, list) and len(value) == count]
+    kinds = [(_structure(layer), [str(values[index]) for values in lists]) for index, layer in enumerate(layers)]
+    folds = []
+    for period in range(1, _LONGEST_PERIOD + 1):
+        start = max((index + 1 for index in range(count - period) if kinds[index] != kinds[index + period]), default=0)
+        folds.append(Fold(name, start + margin, period, (count - start - 2 * margin) // period - 2))
+    best = max(folds, key=lambda fold: fold.copies * fold.period)
+    return best if best.copies > 0 else None
+
+
+def cut(model: Any, fold: Fold) -> None:
+    del model.get_submodule(fold.stack)[-fold.copies * fold.period :]
+
+
+def grow_joins(tape: Tape, fold: Fold, joins: list[tuple[int, list[tuple[str, int]]]]) -> None:
+    """Gradient clipping stacks one norm for each parameter. Anything larger that joins the layers cannot be folded."""
+    for index, parts in joins:
+        sides = [fold.side(module) for module, _ in parts]
+        if 0 in sides and 1 in sides:
+            if any(nbytes > 8 for _, nbytes in parts):
+                raise NotPeriodic("a tensor joins all the layers")
+            extra = fold.copies * sum(nbytes for (_, nbytes), side in zip(parts, sides, strict=True) if side == 0)
+            joined = tape.allocations[index]
+            tape.allocations[index] = joined._replace(nbytes=joined.nbytes + extra)
+
+
+def _structure(layer: nn.Module) -> list[Any]:
+    """What makes a layer allocate as it does: its classes, shapes and switches, but not its position."""
+    return [
+        (
+            type(module),
+            [(name, getattr(value, "shape", None)) for name, value in module._parameters.items()],
+            [(name, value) for name, value in vars(module).items() if isinstance(value, int | str) and not _POSITION.search(name)],
+        )
+        for module in layer.modules()
+    ]

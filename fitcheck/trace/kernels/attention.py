@@ -1,0 +1,184 @@
+"""Fused attention: the backend that torch would choose, and what each one allocates."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitcheck.replay.allocator import round_up
+from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.target import Target
+from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.rules import composite
+from fitcheck.workload.libraries import swap
+
+aten = torch.ops.aten
+_ENABLED = {
+    "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
+    "flash": torch.backends.cuda.flash_sdp_enabled,
+    "efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "math": torch.backends.cuda.math_sdp_enabled,
+}
+
+
+def obstacle(backend: str, target: Target, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> str | None:
+    """Why a backend cannot take these inputs, or None if it can."""
+    if backend == "math":
+        return None
+    if query.ndim != 4 or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
+        return "the inputs are not laid out as batch, head, token, feature"
+    half, size, value_size = query.dtype != torch.float32, query.shape[-1], value.shape[-1]
+    ampere = target.capability >= (8, 0)
+    if not target.on_gpu:
+        learns_mask = mask is not None and mask.requires_grad
+        return "the CPU kernel cannot" if backend != "flash" or dropout or size != value_size or learns_mask else None
+    if backend == "efficient":
+        alignment = 8 if half and target.capability >= (7, 0) else 4 if ampere else 1
+        obstacles = {
+            "it has no grouped-query attention": query.shape[1] != key.shape[1],
+            "it needs Ampere for bf16": query.dtype == torch.bfloat16 and not ampere,
+            f"it needs a head size divisible by {alignment}": size % alignment or value_size % alignment,
+        }
+    else:
+        obstacles = {"it needs Ampere or newer": not ampere, "it needs 16-bit inputs": not half}
+    if backend == "flash":
+        short_of_shared_memory = target.capability in ((8, 6), (8, 9), (12, 0)) and query.requires_grad
+        obstacles |= {
+            "it takes no mask": mask is not None,
+            "it needs equal head sizes, up to 256": size != value_size or size > 256,
+            "this card cannot train that head size": short_of_shared_memory and size > 192 and (size <= 224 or dropout > 0),
+        }
+    if backend == "cudnn":
+        obstacles |= {
+            "it is NVIDIA's": target.kind == "rocm",
+            "it needs head sizes divisible by 8, up to 128": max(size, value_size) > 128 or size % 8 or value_size % 8,
+            "it cannot learn a mask": mask is not None and mask.requires_grad,
+            "it needs more than one token": key.shape[2] == 1,
+        }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
+    """The first enabled backend that can run, and why the earlier ones could not. Hopper and B200 try cuDNN first."""
+    order = ["cudnn"] * (target.kind == "cuda" and target.capability[0] in (9, 10)) + ["flash", "efficient", "math", "cudnn"]
+    reasons = {}
+    for backend in (backend for backend in order if _ENABLED[backend]()):
+        reason = obstacle(backend, target, *inputs)
+        if reason is None:
+            return backend, reasons
+        reasons[backend] = reason
+    backend, reason = next(iter(reasons.items()))
+    raise Unsupported(f"SDPA's {backend} backend cannot run this job: {reason}. Use --sdpa-backend auto.")
+
+
+class FusedAttention(torch.autograd.Function):
+    """Takes and gives (batch, head, token, feature). Saves its inputs, its output and a log-sum-exp for each row."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: Recorder, backend: str, causal: bool, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        batch, heads, length, size = query.shape
+        ctx.recorder, ctx.backend = recorder, backend
+        ctx.name = f"{backend} {'causal ' if causal else ''}attention"
+        ctx.unit = 2 * batch * heads * length * key.shape[2]
+        traffic = 2 * query.nbytes + key.nbytes + value.nbytes
+        with recorder.kernel(ctx.name, query.dtype, ctx.unit * (size + value.shape[-1]), traffic):
+            output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
+            rows = length if backend != "efficient" else round_up(length, 32) * any(ctx.needs_input_grad)
+            log_sum_exp = query.new_empty(batch, heads, rows, dtype=torch.float32)
+            if backend == "efficient" and value.shape[-1] > 128 and query.dtype != torch.float32:
+                torch.empty_like(output, dtype=torch.float32)  # Wide heads accumulate outside the registers.
+        ctx.save_for_backward(query, key, value, bias, output, log_sum_exp)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, bias, output, _ = ctx.saved_tensors
+        batch, heads, length, size = query.shape
+        flops = ctx.unit * (3 * size + 2 * value.shape[-1])
+
+        def floats(*shape: int) -> Tensor:
+            return query.new_empty(shape, dtype=torch.float32)
+
+        with ctx.recorder.kernel(f"{ctx.name} backward", query.dtype, flops, 4 * query.nbytes + 4 * key.nbytes):
+            held = [grad.transpose(1, 2).contiguous()]
+            grads = [it.new_empty(it.transpose(1, 2).shape).transpose(1, 2) for it in (query, key, value)]
+            bias_grad = torch.empty_like(bias, memory_format=torch.contiguous_format) if ctx.needs_input_grad[-1] else None
+            if ctx.backend == "efficient":
+                if query.dtype == torch.float32:  # Only the 16-bit kernel sums grad * output itself.
+                    held.append((held[0] * output.transpose(1, 2)).sum(-1).transpose(1, 2).contiguous())
+                else:
+                    held.append(floats(batch, heads, length))
+                # A 64 x 64 tile of the query's gradient, with a lock and a counter.
+                held.append(floats(batch, heads, -(-length // 64), -(-size // 64), 4100))
+            else:
+                rows = round_up(length, 128)
+                held += [floats(batch, heads, rows), floats(batch, rows, heads, round_up(size, 32))]
+                if key.shape[1] != heads:  # Gradients for each query head, summed over the group afterwards.
+                    held += [it.new_empty(batch, it.shape[2], heads, it.shape[3]) for it in (key, value)]
+            del held
+        return None, None, None, *grads, bias_grad
+
+
+@composite("scaled_dot_product_attention", cpu=True)
+def sdpa(
+    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    backend, reasons = choose_backend(recorder.target, query, key, value, attn_mask, dropout_p)
+    recorder.attention.add(backend)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -torch.inf))
+    if backend == "math":
+        if reasons and recorder.target.on_gpu and query.shape[-2] > 1:
+            why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+            fix = " Repeating K and V avoids it (--sdpa-backend efficient)." if "grouped" in why else ""
+            recorder.ledger.warnings.append(f"SDPA falls to its math backend here, which is quadratic in length ({why}).{fix}")
+        with swap(recorder, "merging", True):
+            arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+            return aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
+    if not recorder.target.on_gpu:
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    if attn_mask is not None and backend == "efficient":
+        columns = attn_mask.shape[-1]
+        if any(stride % 8 for stride in attn_mask.stride()[:-1]):  # Its rows must be aligned.
+            attn_mask = torch.nn.functional.pad(attn_mask, (0, 8 - columns % 8))[..., :columns]
+        attn_mask = attn_mask.expand(*query.shape[:3], columns)
+    return FusedAttention.apply(recorder, backend, is_causal, query, key, value, attn_mask)
+
+
+@contextmanager
+def flash_attention_2(recorder: Recorder, model_modules: list[Any]) -> Iterator[None]:
+    """transformers finds FlashAttention-2 installed. It has the shapes of SDPA's flash kernel."""
+    from transformers import PreTrainedModel
+    from transformers.integrations import flash_attention
+
+    check = PreTrainedModel._check_and_adjust_attn_implementation
+
+    def accept(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        if attn_implementation != "flash_attention_2":
+            return str(check(model, attn_implementation, *args, **kwargs))
+        if not (model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)):
+            raise Unsupported(f"{type(model).__name__} does not support FlashAttention-2. Use --attn-impl sdpa.")
+        return attn_implementation
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: object, **settings: Any) -> Tensor:
+        inputs = [tensor.to(settings.get("target_dtype") or tensor.dtype) for tensor in (query, key, value)]
+        if inputs[0].dtype == torch.float32:
+            raise Unsupported("FlashAttention-2 needs 16-bit inputs. Add --autocast bf16, or change --precision.")
+        if query.shape[-1] > 256:
+            raise Unsupported("FlashAttention-2 takes head sizes up to 256. Use --attn-impl sdpa.")
+        if mask is not None:  # Padding is gathered out before the kernel, and scattered back in after it.
+            inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        heads_first = [tensor.transpose(1, 2) for tensor in inputs]
+        output = FusedAttention.apply(recorder, "flash", settings.get("is_causal", True), *heads_first, None).transpose(1, 2)
+        return output if mask is None else output.clone()
+
+    with ExitStack() as stack:
+        stack.enter_context(swap(PreTrainedModel, "_check_and_adjust_attn_implementation", accept))
+        for module in (flash_attention, *model_modules):
+            if hasattr(module, "_flash_attention_forward"):
+                stack.enter_context(swap(module, "_flash_attention_forward", forward))
+        yield

@@ -1,0 +1,15 @@
+"""What torch's CPU kernels allocate for themselves. The CPU twin needs these to check the tracer against real runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitcheck.trace.rules import scratch
+
+
+@scratch("aten.add", "aten.sub", "aten.mul", "aten.div", gpu=False, cpu=True)
+def mixed_dtypes(left: Any, right: Any, *_: object, **__: object) -> list[int]:
+    """The CPU converts operands to their common dtype first; CUDA converts as it reads."""
+    common = torch.result_type(left, right)
+    return [it.numel() * common.itemsize for it in (left, right) if isinstance(it, Tensor) and it.dtype != common]

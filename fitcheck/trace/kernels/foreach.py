@@ -1,0 +1,53 @@
+"""Operators on lists of tensors, as optimizers use them. One launch serves many tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.rules import body
+from fitcheck.trace.values import MOST_FLOATS
+
+
+def _note(recorder: Recorder, name: str, tensor: Tensor, lists: int) -> None:
+    recorder.locate(recorder.ledger.entry(tensor))
+    recorder.ledger.note_op(name if tensor.is_meta else f"host {name}", tensor.dtype, 0, tensor.nbytes * lists)
+
+
+@body("aten._foreach", cpu=True)
+def foreach(recorder: Recorder, tensors: Any, *rest: Any, **_: object) -> list[Tensor] | None:
+    """Each result is like its input, but for a norm, which is a scalar."""
+    if not isinstance(tensors, list | tuple) or not any(it.is_meta or it.numel() > MOST_FLOATS for it in tensors):
+        return NotImplemented
+    name = recorder.op.overloadpacket.__name__
+    lists = 2 + sum(isinstance(item, list | tuple) and isinstance(item[0], Tensor) for item in rest)
+    results = []
+    for tensor in tensors:
+        _note(recorder, name, tensor, lists)
+        if not name.endswith("_"):
+            results.append(tensor.new_empty(()) if name.endswith(("norm", "max")) else torch.empty_like(tensor))
+            recorder.ledger.track(results[-1], name)
+    return None if name.endswith("_") else results
+
+
+@body("aten._fused_adamw_", "aten._fused_adam_", "aten._fused_sgd_", cpu=True)
+def fused_optimizer(recorder: Recorder, parameters: list[Tensor], *_: object, **__: object) -> None:
+    """Reads four tensors and writes three, with no temporary."""
+    for parameter in parameters:
+        _note(recorder, "_foreach_fused_update", parameter, 7)
+
+
+@body("aten._amp_foreach_non_finite_check_and_unscale_", "aten._amp_update_scale_", cpu=True)
+def gradient_scaler(_: Recorder, first: Any, *__: object) -> Any:
+    """In place, and no gradient overflows."""
+    return first if isinstance(first, Tensor) else None
+
+
+@body("aten.stack", "aten.cat", cpu=True)
+def gathering_layers(recorder: Recorder, tensors: list[Tensor], *_: object, **__: object) -> Any:
+    """A tensor joined from every layer grows with the model's depth, which unfolding a tape has to know."""
+    entries = [recorder.ledger.entry(tensor) for tensor in tensors]
+    if len(tensors) > 2:
+        recorder.joins.append((len(recorder.ledger.recorded), [(it.module, it.nbytes) for it in entries if it]))
+    return NotImplemented

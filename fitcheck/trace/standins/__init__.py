@@ -1,0 +1,1 @@
+"""Stand-ins for GPU-only packages. Each allocates and saves what the real kernel does, and computes nothing."""

@@ -1,0 +1,117 @@
+"""From a model and a job to a Tape."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from fitcheck.replay.tape import Tape
+from fitcheck.replay.unfold import NotPeriodic, unfold
+from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+from fitcheck.spec.target import Target
+from fitcheck.trace import device_map, distributed, folding
+from fitcheck.trace.kernels import attention, bnb
+from fitcheck.trace.machine import MetaMachine
+from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.scopes import Scopes
+from fitcheck.trace.session import naming_failures, recording
+from fitcheck.trace.standins import state_space
+from fitcheck.workload.blueprint import Blueprint
+from fitcheck.workload.generation import Generation
+from fitcheck.workload.libraries import quiet
+from fitcheck.workload.training import Workload
+
+STEPS = 3
+"""The optimizer's state appears in the first step, and the reserved peak settles only two steps later."""
+
+
+def trace(
+    model: Model, job: Job, target: Target, *, serving: bool = False, skewed: bool = False, fold: bool = True,
+    scopes: Scopes | None = None,
+) -> Tape:  # fmt: skip
+    """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole."""
+    # These treat some layers unlike others, or size buffers by the whole model.
+    fold = fold and not (job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp))
+    with quiet(), naming_failures(model.id):
+        for may_fold in (True, False)[not fold :]:
+            recorder = Recorder(target, scopes)
+            recorder.skewed_routing = skewed
+            machine = MetaMachine(recorder, job, may_fold)
+            try:
+                return _record((Generation if serving else Workload)(model, job, machine), machine)
+            except Exception as error:
+                if machine.fold is None or isinstance(error, Unsupported):
+                    raise
+    raise AssertionError("the whole model has no fold")
+
+
+def _record(workload: Workload | Generation, machine: MetaMachine) -> Tape:
+    job, recorder, ledger = workload.job, machine.recorder, machine.ledger
+    rows = 2 * max(job.batch_size, job.eval_batch_size or 0)
+    recorder.values.most_integers = max(recorder.values.most_integers, 4 * rows * job.seq_len)
+    modules = _model_modules(workload.blueprint)
+    with ExitStack() as stack:
+        stack.enter_context(bnb.without_a_driver(recorder))
+        stack.enter_context(attention.flash_attention_2(recorder, modules))
+        stack.enter_context(state_space.scans(recorder, modules, job.fused_kernels))
+        if job.fsdp:
+            stack.enter_context(distributed.fake_cluster(recorder, job.num_gpus))
+        stack.enter_context(recording(recorder, modules))
+        workload.load()
+        if job.parallel == "device-map" and job.num_gpus > 1:
+            device_map.connect(workload.base, recorder)
+        for _ in range(STEPS if isinstance(workload, Workload) else 2):
+            workload.step()
+            _label_state(workload, machine)
+        ledger.assumptions += workload.notes
+        _note_facts(workload, machine)
+        tape = ledger.close()
+    if machine.fold:
+        tape.fold = machine.fold
+        folding.grow_joins(tape, machine.fold, recorder.joins)
+        _check(tape)
+    return tape
+
+
+def _check(tape: Tape) -> None:
+    whole = unfold(tape)
+    freed = [~event for event in whole.events if event < 0]
+    if len(freed) != len(set(freed)):
+        raise NotPeriodic("an allocation is freed twice")
+
+
+def _label_state(workload: Workload | Generation, machine: MetaMachine) -> None:
+    if isinstance(workload, Generation):
+        for tensor in workload.cache:
+            machine.ledger.label(tensor, "cache")
+        return
+    for tensor in (*workload.updater.state(), *(master for _, master in workload.updater.masters)):
+        machine.ledger.label(tensor, "optimizer")
+
+
+def _note_facts(workload: Workload | Generation, machine: MetaMachine) -> None:
+    fold, facts = machine.fold, machine.ledger.facts
+    sizes = [
+        (size * (1 + fold.copies if fold and fold.side(name) == 0 else 1), trained) for name, size, trained in workload.census
+    ]
+    facts["total_params"] = sum(size for size, _ in sizes)
+    facts["trainable_params"] = sum(size for size, trained in sizes if trained)
+    backends = sorted(machine.recorder.attention)
+    facts["attention"] = f"sdpa {' + '.join(backends)}" if backends else facts["attn_impl"]
+
+
+def _model_modules(blueprint: Blueprint) -> list[Any]:
+    """The Python modules of the model's classes, imported before the trace begins."""
+    from transformers import MODEL_MAPPING
+
+    config = blueprint.config
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        for mapping in (blueprint.auto_class._model_mapping, MODEL_MAPPING):
+            if type(part) in mapping:
+                _ = mapping[type(part)]
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith("transformers.models.") and ".modeling_" in name and not name.endswith("_auto")
+    ]

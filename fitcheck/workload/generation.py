@@ -1,0 +1,56 @@
+"""Serving with transformers: a real `generate`, of a prefill and one decode step."""
+
+from typing import Any
+
+import torch
+
+from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+from fitcheck.workload import anatomy, attention, batches, lora
+from fitcheck.workload.blueprint import Blueprint
+from fitcheck.workload.machine import Machine
+
+
+class Generation:
+    """The job's sequence length is the whole context: the cache holds that many tokens at the end."""
+
+    def __init__(self, model: Model, job: Job, machine: Machine) -> None:
+        self.job, self.machine = job, machine
+        self.blueprint = Blueprint(model, job, use_cache=True)
+        self.notes: list[str] = []
+        self.cache: list[torch.Tensor] = []
+
+    def load(self) -> None:
+        if not self.blueprint.generates_text:
+            raise Unsupported(f"{self.blueprint.model.id} is not a causal language model, so it has no KV cache to size.")
+        self.base: Any = self.machine.load(self.blueprint)
+        self.adapted: Any = self.base if self.job.no_lora else lora.add_adapters(self.base, self.job, self.notes)
+        self.model = self.adapted.eval().requires_grad_(False)
+        self.census = anatomy.census(self.model)
+        self.machine.adopt(self.model)
+        self.machine.mark("loaded")
+        prompt = self.job.but(seq_len=max(1, self.job.seq_len - 1))
+        batch = batches.make_batch(Blueprint(self.blueprint.model, prompt), self.base, self.job.batch_size, self.notes)
+        del batch["labels"]
+        self.batch = batches.to_device(batch, self.machine.device, self.blueprint.dtype)
+
+    def step(self) -> None:
+        self.cache = []
+        self.machine.mark("step")
+        self.machine.mark("forward")
+        settings = self.base.generation_config
+        settings.eos_token_id, settings.pad_token_id, settings.cache_implementation = None, 0, None
+        with attention.sdpa_backend(self.job.sdpa_backend):
+            outputs = self.model.generate(**self.batch, max_new_tokens=2, do_sample=False, return_dict_in_generate=True)
+        self.cache = tensors_in([value for name, value in outputs.items() if name != "sequences"])
+
+
+def tensors_in(value: Any, depth: int = 5) -> list[torch.Tensor]:
+    """The tensors that a cache object holds, however it nests them."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if "Cache" in type(value).__name__ or "Layer" in type(value).__name__:
+        value = vars(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)] if depth else []

@@ -1,0 +1,59 @@
+"""Imports and runs the heavy libraries without their chatter or their network calls."""
+
+import gc
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextmanager
+def swap(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a while."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """The cycle collector would free tensors at moments that differ from run to run, and it slows imports."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+        gc.disable()
+        yield
+
+
+def import_libraries() -> None:
+    with quiet(), without_collector():
+        import torch  # noqa: F401
+
+        with ExitStack() as stack, suppress(ImportError):
+            if "kernels" not in sys.modules:  # On some CPUs bitsandbytes would ask the Hub for a kernel.
+                sys.modules["kernels"] = None  # type: ignore[assignment]
+                stack.callback(sys.modules.pop, "kernels")
+            import bitsandbytes  # noqa: F401
+        import peft  # noqa: F401

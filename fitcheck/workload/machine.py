@@ -1,0 +1,45 @@
+"""The seam between a Workload and where it runs: a real device, or the tracer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from fitcheck.spec.target import Target
+
+if TYPE_CHECKING:
+    from fitcheck.workload.blueprint import Blueprint
+
+HeadLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""From hidden states, the head's weight and targets, to losses whose sum is the batch's."""
+
+
+class Machine(Protocol):
+    device: torch.device
+    target: Target
+
+    def load(self, blueprint: Blueprint) -> torch.nn.Module:
+        """The base model, on the device, or on the host where the blueprint says that it is sharded from there."""
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        """The model has gained or changed parameters."""
+
+    def mark(self, label: str) -> None:
+        """A step or a phase begins."""
+
+    def empty_cache(self) -> None: ...
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+    def head_loss(self, name: str) -> HeadLoss:
+        """A loss that never holds all the logits: liger, cce or chunked."""
+
+    def apply_liger(self, model: torch.nn.Module) -> None: ...
+
+    def replicate(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Wrap the model in DistributedDataParallel."""
+
+    def zero_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        """Partition the model as DeepSpeed does, and give the optimizer that steps it."""

@@ -1,0 +1,46 @@
+"""bitsandbytes: quantizing a model that has no checkpoint, and preparing one for training."""
+
+import inspect
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+
+from fitcheck.spec.job import Job
+from fitcheck.workload.blueprint import DTYPES
+from fitcheck.workload.machine import Machine
+
+
+def swap_linears(model: Any, config: Any) -> None:
+    """Put bitsandbytes' layers, still empty, wherever from_pretrained would."""
+    from transformers.integrations import replace_with_bnb_linear
+    from transformers.quantizers.base import HfQuantizer
+
+    skipped = HfQuantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules, model._keep_in_fp32_modules)
+    replace_with_bnb_linear(model, modules_to_not_convert=skipped, quantization_config=config)
+    setattr(model, "is_loaded_in_4bit" if config.load_in_4bit else "is_loaded_in_8bit", True)
+    model.is_quantized = model.config._is_quantized = True
+    model.quantization_method = config.quant_method
+
+
+def is_packed(parameter: nn.Parameter) -> bool:
+    return type(parameter).__name__ in ("Params4bit", "Int8Params")
+
+
+def quantized(empty: nn.Parameter, value: torch.Tensor) -> nn.Parameter:
+    """`value`, packed as the layer's empty parameter prescribes."""
+    return type(empty)(value, requires_grad=False, **vars(empty))._quantize(value.device)
+
+
+def prepare_for_training(model: Any, job: Job, machine: Machine) -> None:
+    if job.kbit_prep == "none" or job.sharded:  # A sharded unit must be of one dtype, so nothing is upcast.
+        model.requires_grad_(False)
+        return
+    peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    if "auto_clear_cache" in inspect.signature(peft.prepare_model_for_kbit_training).parameters:
+        machine.empty_cache()  # peft has just done so, if it saw a GPU.
+    if job.kbit_prep == "trl":
+        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if module is not None:
+                module.to(DTYPES[job.precision])
