@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tomllib
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,8 @@ def _plain(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|amd|instinct|rtx|(?<=\d)gb|[^a-z0-9]", "", name.lower())
 
 
-def match_gpu(name: str) -> Gpu | None:
-    gpus = all_gpus()
+def match_gpu(name: str, benchmarked: Sequence[Gpu] = ()) -> Gpu | None:
+    gpus = {gpu.key: gpu for gpu in benchmarked} | all_gpus()
     if name.lower() in gpus:
         return gpus[name.lower()]
     wanted = _plain(name)
@@ -79,16 +80,16 @@ def match_gpu(name: str) -> Gpu | None:
     return None
 
 
-def find_gpu(name: str) -> Gpu:
-    if gpu := match_gpu(name):
+def find_gpu(name: str, benchmarked: Sequence[Gpu] = ()) -> Gpu:
+    if gpu := match_gpu(name, benchmarked):
         return gpu
     raise FitcheckError(f'no GPU named "{name}".{did_you_mean(name, all_gpus())} `fitcheck gpus` lists all.')
 
 
-def choose_gpu(name: str | None, vram_mib: int | None = None) -> tuple[Gpu, str]:
+def choose_gpu(name: str | None, vram_mib: int | None = None, benchmarked: Sequence[Gpu] = ()) -> tuple[Gpu, str]:
     """The card, and how it was chosen: given, detected or default."""
     if name is not None:
-        gpu, chosen = find_gpu(name), "given"
+        gpu, chosen = find_gpu(name, benchmarked), "given"
     elif local := local_gpu():
         gpu, chosen = local, "detected"
     else:
@@ -109,7 +110,8 @@ def describe_device(name: str, capacity_mib: int, compute_capability: str) -> Gp
 def local_gpu() -> Gpu | None:
     """Asks nvidia-smi, which starts no CUDA context."""
     program = shutil.which("nvidia-smi")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    visible = os.environ.get("FITCHECK_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    visible = visible.split(",")[0].strip()
     if program is None or visible in ("", "-1"):
         return None
     import subprocess

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 class FitcheckError(Exception):
     """There is no answer, and the message says why. The command line exits 2."""
 
+    details: tuple[str, ...] = ()
+    """Lines to show above the message, such as places in the user's own code."""
+
 
 class Unsupported(FitcheckError):
     """The request is well formed, but this model, card or engine cannot serve it."""

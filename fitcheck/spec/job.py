@@ -13,6 +13,8 @@ MAX_BATCH = 1 << 16
 MAX_SEQ_LEN = 1 << 24
 MAX_TOKENS = 1 << 25
 MAX_GPUS = 1 << 16
+MOST_BATCHES_RUN = 3
+"""When accumulating, every batch between the first and the last allocates alike, so one stands for all."""
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quant = Literal["none", "nf4", "fp4", "int8"]
@@ -172,6 +174,12 @@ class Job(Options):
     @property
     def four_bit(self) -> bool:
         return self.quant in ("nf4", "fp4")
+
+    @property
+    def casts_optimizer_state(self) -> bool:
+        """Whether adamw's state is in another dtype than what it updates."""
+        updated = self.precision if self.no_lora and not self.master_weights else "fp32"
+        return self.optimizer_dtype not in (None, updated)
 
     @property
     def fsdp(self) -> bool:

@@ -25,7 +25,8 @@ def plan_fold(model: Any, margin: int) -> Fold | None:
     folds = []
     for period in range(1, _LONGEST_PERIOD + 1):
         start = max((index + 1 for index in range(count - period) if kinds[index] != kinds[index + period]), default=0)
-        folds.append(Fold(name, start + margin, period, (count - start - 2 * margin) // period - 2))
+        first = start + period + margin - 1  # The first layer of each kind is the last to need that kind's mask.
+        folds.append(Fold(name, first, period, (count - first - margin) // period - 2))
     best = max(folds, key=lambda fold: fold.copies * fold.period)
     return best if best.copies > 0 else None
 

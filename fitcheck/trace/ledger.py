@@ -84,7 +84,6 @@ class Ledger:
         if nbytes:
             self._record(new, self.stream)
             new.kind = "weight"
-        new.module = old.module
         self.free(old)
 
     def may_take_over(self, old: Entry, new: Entry) -> None:

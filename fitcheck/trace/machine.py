@@ -26,6 +26,7 @@ class MetaMachine:
         self.job, self.may_fold = job, may_fold
         self.fold: Fold | None = None
         self.trainable: list[nn.Parameter] = []
+        self._offloads = job.fsdp and job.offload == "all"
         self._zero: zero.ZeroOptimizer | None = None
 
     def load(self, blueprint: Blueprint) -> nn.Module:
@@ -70,7 +71,20 @@ class MetaMachine:
             for parameter in self.trainable:
                 if parameter.grad is not None:
                     self.ledger.label(parameter.grad, "gradient")
+                    if self._offloads and label == "optimizer":
+                        self._move_to_host(parameter.grad)
         self.ledger.mark(label)
+        if self._offloads:
+            self.ledger.stream = HOST if label == "optimizer" else 0
+
+    def offload_parameters(self, model: nn.Module) -> None:
+        """FSDP's offload: shards, their gradients and the optimizer live on the host."""
+        for parameter in model.parameters() if self._offloads else ():
+            self._move_to_host(parameter)
+
+    def _move_to_host(self, tensor: torch.Tensor) -> None:
+        if entry := self.ledger.entry(anatomy.local(tensor)):
+            entry.stream = HOST
 
     def empty_cache(self) -> None:
         self.ledger.mark("empty_cache")
@@ -123,6 +137,7 @@ class MetaMachine:
             "largest_tensor_bytes": max(parameter.nbytes for parameter in model.parameters()),
             "attn_impl": model.config.get_text_config()._attn_implementation,
             "task": blueprint.task,
+            "quantizes": blueprint.bnb_config is not None,
         }
         experts = sum(weight.nbytes for _, weight in anatomy.expert_weights(model) if not quantization.is_packed(weight))
         if experts and blueprint.bnb_config is not None:

@@ -50,7 +50,8 @@ def _operator(op: Any, on_gpu: bool) -> _Operator:
     key = "aten._foreach" if name.startswith("aten._foreach_") else name
     written = tuple((at, it.name) for at, it in enumerate(op._schema.arguments) if it.alias_info and it.alias_info.is_write)
     is_view = op.is_view or name == "aten._unsafe_view" or torch.Tag.inplace_view in op.tags or name.startswith("profiler.")
-    decomposes = op.namespace == "aten" and op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    has = op.has_kernel_for_dispatch_key
+    decomposes = op.namespace == "aten" and has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
     body = rules.BODIES.get((on_gpu, key)) or rules.BODIES.get((on_gpu, op.namespace))
     return _Operator(name, is_view, decomposes, written, body, rules.SCRATCH.get((on_gpu, name)))
 

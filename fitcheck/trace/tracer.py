@@ -1,5 +1,6 @@
 """From a model and a job to a Tape."""
 
+import gc
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -32,21 +33,23 @@ def trace(
 ) -> Tape:  # fmt: skip
     """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole."""
     # These treat some layers unlike others, or size buffers by the whole model.
-    fold = fold and not (job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp))
+    uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
+    if not gc.isenabled():
+        gc.collect()  # The model of the trace before.
     with quiet(), naming_failures(model.id):
-        for may_fold in (True, False)[not fold :]:
+        for may_fold in (True, False) if fold and not uneven else (False,):
             recorder = Recorder(target, scopes)
             recorder.skewed_routing = skewed
             machine = MetaMachine(recorder, job, may_fold)
             try:
-                return _record((Generation if serving else Workload)(model, job, machine), machine)
+                return _record((Generation if serving else Workload)(model, job, machine), machine, fold)
             except Exception as error:
                 if machine.fold is None or isinstance(error, Unsupported):
                     raise
     raise AssertionError("the whole model has no fold")
 
 
-def _record(workload: Workload | Generation, machine: MetaMachine) -> Tape:
+def _record(workload: Workload | Generation, machine: MetaMachine, fold_tokens: bool) -> Tape:
     job, recorder, ledger = workload.job, machine.recorder, machine.ledger
     rows = 2 * max(job.batch_size, job.eval_batch_size or 0)
     recorder.values.most_integers = max(recorder.values.most_integers, 4 * rows * job.seq_len)
@@ -54,11 +57,12 @@ def _record(workload: Workload | Generation, machine: MetaMachine) -> Tape:
     with ExitStack() as stack:
         stack.enter_context(bnb.without_a_driver(recorder))
         stack.enter_context(attention.flash_attention_2(recorder, modules))
-        stack.enter_context(state_space.scans(recorder, modules, job.fused_kernels))
+        stack.enter_context(state_space.scans(recorder, modules, job.fused_kernels, fold_tokens))
         if job.fsdp:
             stack.enter_context(distributed.fake_cluster(recorder, job.num_gpus))
         stack.enter_context(recording(recorder, modules))
         workload.load()
+        machine.offload_parameters(workload.model)
         if job.parallel == "device-map" and job.num_gpus > 1:
             device_map.connect(workload.base, recorder)
         for _ in range(STEPS if isinstance(workload, Workload) else 2):

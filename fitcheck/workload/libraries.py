@@ -57,3 +57,5 @@ def import_libraries() -> None:
                 stack.callback(sys.modules.pop, "kernels")
             import bitsandbytes  # noqa: F401
         import peft  # noqa: F401
+    if not gc.isenabled():  # Whoever collects by hand need not walk the libraries' objects each time.
+        gc.freeze()

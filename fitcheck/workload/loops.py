@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from fitcheck.spec.job import MOST_BATCHES_RUN
 from fitcheck.workload import batches, checkpointing, parallel
 from fitcheck.workload.blueprint import DTYPES
 
 if TYPE_CHECKING:
     from fitcheck.workload.training import Workload
 
-MOST_BATCHES_RUN = 3
-"""When accumulating, every batch between the first and the last allocates alike, so one stands for all."""
 _EVAL_BATCHES_RUN = 4
 
 

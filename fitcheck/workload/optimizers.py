@@ -109,7 +109,7 @@ class Updater:
 
 def _optimizers(named: dict[str, torch.Tensor], job: Job) -> list[Any]:
     parameters = list(named.values())
-    if job.optimizer_dtype and job.optimizer_dtype != job.but(optimizer_dtype=None, optimizer="adamw").optimizer_dtype:
+    if job.optimizer_dtype and job.casts_optimizer_state:
         return [CastAdamW(parameters, DTYPES[job.optimizer_dtype])]
     if job.optimizer != "muon":
         return [OPTIMIZERS[job.optimizer](parameters)]

@@ -47,6 +47,11 @@ def _mesh(job: Job, device: torch.device) -> Any:
     return init_device_mesh(device.type, (job.num_gpus,))
 
 
+def _offloads(job: Job, device: torch.device) -> bool:
+    """A meta tensor cannot change places with a host tensor, so in a trace the Machine does the offloading."""
+    return job.offload == "all" and device.type != "meta"
+
+
 def _upcast_trainable(model: nn.Module, job: Job) -> None:
     """Under mixed precision accelerate keeps the trainable shards in fp32."""
     for parameter in model.parameters():
@@ -75,7 +80,7 @@ def _fsdp(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
         auto_wrap_policy=is_unit,
         sharding_strategy=fsdp.ShardingStrategy[strategy],
         mixed_precision=fsdp.MixedPrecision(dtype, dtype, dtype) if dtype else None,
-        cpu_offload=fsdp.CPUOffload(job.offload == "all"),
+        cpu_offload=fsdp.CPUOffload(_offloads(job, device)),
         use_orig_params=job.no_lora and any(not p.requires_grad for p in model.parameters()),
     )
 
@@ -88,7 +93,7 @@ def _fsdp2(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
     settings = {
         "mesh": _mesh(job, device),
         "mp_policy": fsdp.MixedPrecisionPolicy(dtype, dtype),
-        "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda") if job.offload == "all" else fsdp.OffloadPolicy(),
+        "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda") if _offloads(job, device) else fsdp.OffloadPolicy(),
     }
     for layer in reversed(_layers(model)):
         fsdp.fully_shard(layer, reshard_after_forward=job.sharding != "grad-op", **settings)

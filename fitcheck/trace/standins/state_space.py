@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.standins.fused import Fused
+from fitcheck.trace.standins.token_loop import run_folded
 from fitcheck.workload.libraries import swap
 
 _SCAN_CHUNK, _DELTA_CHUNK = 2048, 64
@@ -77,13 +78,15 @@ _STAND_INS: dict[str, Callable[..., Any] | None] = {
 
 
 @contextmanager
-def scans(recorder: Recorder, model_modules: list[Any], fused: bool) -> Iterator[None]:
+def scans(recorder: Recorder, model_modules: list[Any], fused: bool, fold_tokens: bool) -> Iterator[None]:
     def choose(fallback: Callable[..., Any], stand_in: Callable[..., Any] | None) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             recorder.ledger.facts["state_space"] = recorder.ledger.facts["chunks"] = True
             if fused and stand_in:
                 recorder.ledger.facts["unmeasured"] = True
                 return stand_in(recorder, *args, **kwargs)
+            if fold_tokens and stand_in is _selective_scan:
+                return run_folded(recorder.ledger, fallback, *args, **kwargs)
             return fallback(*args, **kwargs)
 
         return run

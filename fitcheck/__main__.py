@@ -1,0 +1,5 @@
+"""`python -m fitcheck`."""
+
+from fitcheck.cli.main import main
+
+main()

@@ -1,0 +1,59 @@
+"""From a tape and its replay to the figures of a Prediction."""
+
+from typing import Any
+
+from fitcheck.analysis import breakdown
+from fitcheck.analysis.verdict import Judgement
+from fitcheck.replay.tape import HOST, PAGED, Tape, layer_index
+from fitcheck.spec.base import MIB
+from fitcheck.spec.estimate import Prediction
+from fitcheck.spec.job import Job
+
+
+def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_seconds: float | None) -> Prediction:
+    played, facts = judged.replay, tape.facts
+    live = breakdown.on_device(tape.live_at(played.peak.peak_position))
+    kinds = breakdown.by_kind(live)
+    kinds["activation"] += kinds.pop("cache", 0)
+    before_update = breakdown.by_kind(breakdown.on_device(tape.live_at(([0, *tape.positions("optimizer")])[-1])))
+    process = judged.reserved_bytes + outside_bytes
+    named = {f"{kind}_mib": kinds[kind] for kind in ("weight", "lora", "optimizer", "gradient", "activation")}
+    activations = [it for it in live if it.kind == "activation"]
+    paged = breakdown.stream_peak(tape, PAGED)
+    sizes = named | {
+        "overhead_mib": process - sum(named.values()),
+        "total_mib": process,
+        "process_mib": process,
+        "process_low_mib": judged.low_bytes,
+        "process_high_mib": judged.high_bytes,
+        "activation_logits_mib": sum(it.nbytes for it in activations if breakdown.is_logits(tape, it)),
+        "activation_layer_mib": sum(it.nbytes for it in activations if layer_index(facts.get("stack", ""), it.module) is not None),
+        "peak_allocated_mib": played.peak.peak_allocated,
+        "peak_reserved_mib": judged.reserved_bytes,
+        "after_load_allocated_mib": next(span.allocated_at_start for span in played.spans if span.phase == "loaded"),
+        "context_mib": outside_bytes,
+        "optimizer_state_mib": before_update["optimizer"],
+        "gradient_total_mib": before_update["gradient"],
+        "paged_mib": paged,
+        "host_ram_mib": _host_bytes(tape, job, paged),
+    }
+    phases = ["load", "forward", "backward", "optimizer", *["eval"] * bool(job.eval_batch_size)]
+    sizes |= {f"peak_{phase}_mib": played.phase_peak(phase) for phase in phases}
+    figures: dict[str, Any] = {name: nbytes / MIB for name, nbytes in sizes.items()}
+    for phase in ("forward", "backward"):
+        figures[f"{phase}_flops"] = round(sum(op.flops * op.calls for op in tape.ops if op.phase == phase))
+    return Prediction(
+        **figures,
+        trainable_params=facts["trainable_params"],
+        total_params=facts["total_params"],
+        step_seconds=step_seconds,
+        peak_phase=played.peak.phase,
+        attention=facts.get("attention"),
+    )
+
+
+def _host_bytes(tape: Tape, job: Job, paged: int) -> int:
+    """For one machine: the larger of what loading and what offloading need, for each of its processes."""
+    streams_in = tape.facts.get("quantizes") or "device_map" in tape.facts or job.zero_stage == 3
+    loading = tape.facts.get("largest_tensor_bytes" if streams_in else "model_bytes", 0)
+    return int(min(job.data_parallel, job.gpus_per_node) * max(loading, breakdown.stream_peak(tape, HOST) + paged))

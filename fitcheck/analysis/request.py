@@ -1,0 +1,36 @@
+"""From what the user gave (a model, recipes, options) to a model and a job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fitcheck.sources.models import find_model
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+
+
+class Request(NamedTuple):
+    model: Model
+    job: Job
+    recipes: list[RecipeReading]
+    fixed: dict[str, Any]
+    """The options that the user gave outright. A search leaves these alone."""
+
+
+def resolve(model: str | Path | None, options: dict[str, Any], recipes: Sequence[str | Path] = ()) -> Request:
+    fixed = {name: value for name, value in options.items() if value is not None}
+    if not recipes:
+        job = Job.of(**fixed)
+        if model is None:
+            raise FitcheckError("no model is given. Name one, such as Qwen/Qwen3-8B, or pass --recipe FILE.")
+        return Request(find_model(str(model)), job, [], fixed)
+    from fitcheck.sources.recipes import combine, read_recipes
+
+    readings = read_recipes([Path(path) for path in recipes])
+    name = model or next((reading.model for reading in readings if reading.model), None)
+    if name is None:
+        raise FitcheckError(f"{recipes[0]} names no model. Give MODEL beside --recipe.")
+    found = find_model(str(name))
+    return Request(found, combine(readings, fixed, found), readings, fixed)

@@ -1,0 +1,97 @@
+"""The trace engine: tape, replay, verdict and breakdown, as the plain figures of an Estimate."""
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
+
+from fitcheck.analysis import breakdown, caveats, verdict
+from fitcheck.analysis.prediction import predict
+from fitcheck.analysis.step_time import step_seconds
+from fitcheck.analysis.tapes import get_tape
+from fitcheck.replay.cards import split_by_card
+from fitcheck.replay.player import count_live_bytes
+from fitcheck.replay.tape import Tape
+from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.base import MIB
+from fitcheck.spec.estimate import Prediction, Share, Verdict
+from fitcheck.spec.job import Job
+from fitcheck.spec.profile import DeviceProfile, KernelFit
+
+if TYPE_CHECKING:
+    from fitcheck.analysis.estimator import Device, Estimator
+
+_SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
+
+
+def by_trace(estimator: "Estimator", job: Job, device: "Device", detail: bool) -> dict[str, Any]:
+    if job.parallel == "device-map":  # The placement depends on the cards' size.
+        job = job.model_copy(update={"vram_mib": int(device.gpu.capacity_mib - device.gpu.context)})
+    settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate}
+    tape = get_tape(estimator.model, job, device.target, **settings)
+    reads_routing = tape.facts.get("reads_routing") and "device_map" not in tape.facts
+    skewed = get_tape(estimator.model, job, device.target, skewed=True, **settings) if reads_routing else None
+    return from_tape(tape, job, device, detail, skewed)
+
+
+def kernel_key(attention: str | None, job: Job) -> str:
+    """What calibration groups runs by. Quantizing at load leaves a layout of its own, so it is told apart."""
+    return f"{attention}{', quantized' if job.quant != 'none' else ''}"
+
+
+def from_tape(tape: Tape, job: Job, device: "Device", detail: bool = True, skewed: Tape | None = None) -> dict[str, Any]:
+    gpu, calibration = device.gpu, device.calibration
+    margins = _margins(tape, job, device)
+    conf = AllocConf.parse(job.alloc_conf)
+    tapes = split_by_card(tape, tape.facts["device_map"]) if "device_map" in tape.facts else {0: tape}
+    judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
+    card = max(judged, key=lambda card: (_SEVERITY.index(judged[card].verdict), judged[card].reserved_bytes))
+    tape, worst = tapes[card], judged[card]
+    predicted = predict(tape, worst, job, margins.outside_bytes, step_seconds(tape.ops, job, gpu, calibration))
+    context_known = gpu.context_mib is not None or calibration.context_mib is not None
+    figures: dict[str, Any] = {
+        "verdict": worst.verdict,
+        "predicted": predicted,
+        "assumptions": caveats.assumptions(job, gpu, tape.facts, context_known)
+        + tape.assumptions
+        + caveats.paged_note(predicted.paged_mib * MIB),
+        "warnings": tape.warnings + _pressure(worst, predicted, gpu.capacity_mib),
+    }
+    if len(judged) > 1:
+        figures["by_card"] = [
+            Share(name=f"card {card}", mib=(it.reserved_bytes + margins.outside_bytes) / MIB) for card, it in judged.items()
+        ]
+    if detail:
+        live = breakdown.on_device(tape.live_at(worst.replay.peak.peak_position))
+        figures |= {
+            "largest_tensors": breakdown.largest_tensors(tape, live, job.batch_size),
+            "by_module": breakdown.shares(live, breakdown.module_name),
+            "by_kind": breakdown.shares(live, breakdown.kind_name),
+            "timeline": breakdown.timeline(tape, worst.replay),
+        }
+    return dict(to_jsonable_python(figures))
+
+
+def on_cpu(tape: Tape, job: Job, calibration: DeviceProfile) -> Prediction:
+    """The CPU has no caching allocator and no context: all three tiers are the live bytes."""
+    played = count_live_bytes(tape)
+    peak = played.peak.peak_allocated
+    judged = verdict.Judgement(Verdict.FITS, played, peak, peak, peak)
+    return predict(tape, judged, job, 0, step_seconds(tape.ops, job, None, calibration))
+
+
+def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
+    gpu, calibration = device.gpu, device.calibration
+    if calibration.context_mib is not None:
+        gpu = gpu.model_copy(update={"context_mib": calibration.context_mib, "context_range_mib": None})
+    fit = calibration.kernels.get(kernel_key(tape.facts.get("attention"), job)) or KernelFit()
+    nccl, nccl_doubt = verdict.nccl_bytes(job)
+    doubt = verdict.layout_doubt(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
+    return verdict.Margins(gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, doubt, fit.residual(job.seq_len))
+
+
+def _pressure(judged: verdict.Judgement, predicted: Prediction, capacity_mib: int) -> list[str]:
+    if judged.verdict is not Verdict.FITS and predicted.process_mib <= capacity_mib < (predicted.peak_load_mib or 0):
+        return [f"Loading is what does not fit: it peaks at {predicted.peak_load_mib:,.0f} MiB."]
+    if judged.replay.retries:
+        return ["The step completes only because the allocator empties its cache and retries, which slows it."]
+    return []

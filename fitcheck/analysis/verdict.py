@@ -1,0 +1,88 @@
+"""The verdict and the band, from replays under the card's real capacity."""
+
+from typing import NamedTuple
+
+from fitcheck.replay.player import Replay, replay
+from fitcheck.replay.tape import Tape
+from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.base import MIB
+from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.job import Job
+
+# How far a real run may lie from the replay, as shares of the reserved memory that is not weights. They set the
+# band's width and never move a prediction. docs/accuracy.md gives their grounds.
+LAYOUT_DOUBT = 0.02
+DOUBTS = {"quantizes": 0.06, "reads_data": 0.05, "unmeasured": 0.15, "fsdp": 0.10, "zero": 0.25}
+NCCL_MIB = (300, 1200)
+
+
+class Margins(NamedTuple):
+    """What the process takes beside the replay, and how well that is known."""
+
+    outside_bytes: float
+    outside_doubt_bytes: float
+    layout_doubt: float
+    residual: float = 0
+    """A calibration's correction, as a share of the reserved bytes."""
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    replay: Replay
+    """Under the card's capacity if that completes, else on a card large enough."""
+    reserved_bytes: float
+    low_bytes: float
+    high_bytes: float
+
+
+def layout_doubt(tape: Tape, job: Job, calibrated: float | None = None) -> float:
+    """A calibration replaces the doubt about the layout, but not that about data or other kernels."""
+    applies = tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage} | ({} if calibrated is None else {"quantizes": False})
+    return max(LAYOUT_DOUBT, calibrated or 0) + sum(share for reason, share in DOUBTS.items() if applies.get(reason))
+
+
+def nccl_bytes(job: Job) -> tuple[float, float]:
+    """The middle of the range, and its half-width."""
+    low, high = NCCL_MIB if job.data_parallel > 1 else (0, 0)
+    return (high + low) / 2 * MIB, (high - low) / 2 * MIB
+
+
+def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, worse: Tape | None = None) -> Judgement:
+    """It fits if it completes with the doubt against it, and does not if it fails with the doubt in its favour.
+
+    The doubt includes the order in which the allocator breaks ties, and `worse`, a tape under a harsher assumption.
+    """
+    outside, scale = margins.outside_bytes, 1 + margins.residual
+    roomy = replay(tape, conf)
+    weights = sum(it.nbytes for it in tape.live_at(tape.positions("loaded")[0]) if it.stream >= 0)
+    slack = margins.outside_doubt_bytes + margins.layout_doubt * max(0, roomy.peak_reserved - weights)
+    room = min(capacity_bytes - outside, (conf.memory_fraction or 1) * capacity_bytes)
+    variants = [(tape, True), *([(worse, False)] if worse else [])]
+    floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
+
+    def outcome(verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
+        reserved = max(shown.peak.peak_allocated, shown.peak_reserved * scale)
+        low = min(it.peak_reserved for it in replays) * scale + outside - slack
+        high = max(it.highest_reserved for it in replays) * scale + outside + slack
+        return Judgement(verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside))
+
+    def under(limit: float, of: Tape = tape, oldest_first: bool = False) -> Replay:
+        return replay(of, conf, limit / scale, oldest_first)
+
+    if roomy.peak.peak_allocated > room + slack:
+        return outcome(Verdict.OOM, roomy, [roomy])
+    replays = [roomy, *(replay(of, conf, oldest_first=order) for of, order in variants)]
+    if max(it.highest_reserved for it in replays) * scale + slack <= room and not conf.gc_threshold:
+        return outcome(Verdict.FITS, roomy, replays)
+    actual = roomy if roomy.highest_reserved * scale <= room and not conf.gc_threshold else under(room)
+    if actual.failure:
+        generous = under(room + slack)
+        if generous.failure:
+            return outcome(Verdict.OOM, roomy, [roomy])
+        return outcome(Verdict.TIGHT, roomy, [*replays, generous])
+    cautious = []
+    for of, order in [(tape, False), *variants]:
+        cautious.append(under(room - slack, of, order))
+        if cautious[-1].failure:
+            return outcome(Verdict.TIGHT, actual, [*replays, actual])
+    return outcome(Verdict.FITS, actual, cautious)

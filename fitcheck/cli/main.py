@@ -1,0 +1,103 @@
+"""The program: loads the one command that was asked for, and turns every failure into a line and an exit code."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from fitcheck.cli import output
+from fitcheck.spec.errors import FitcheckError, first_line
+from fitcheck.spec.version import __version__
+
+COMMANDS = {
+    "estimate": "Will this training step fit, and where does the memory go?",
+    "plan": "What is the best setting, or the smallest GPU, that fits?",
+    "infer": "What does serving it take?",
+    "diagnose": "Why did this run go out of memory?",
+    "measure": "What does it really take on this device?",
+    "compare": "How far are the predictions from these measurements?",
+    "calibrate": "Learn this machine's overheads from my runs.",
+    "profile": "Where do my own model's memory and time go?",
+    "bench": "How fast is this device, operator by operator?",
+    "gpus": "List the known GPUs.",
+    "models": "List the models that answer offline.",
+}
+_MAY_USE_THE_GPU = ("measure", "profile", "bench")
+NO_ANSWER, INTERRUPTED = 2, 130
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        output.write(f"fitcheck {__version__}\n")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Will it fit? GPU memory for training and serving, traced without a GPU.
+
+    Exit codes: 0 fits, 1 does not fit, 2 no answer, 3 tight.
+
+    Example: fitcheck estimate meta-llama/Llama-3.1-8B --qlora --gpu 4090
+    """
+
+
+def build_app(loaded: list[str]) -> typer.Typer:
+    """Commands that are not `loaded` appear in the help only, which keeps their imports off the start-up path."""
+    settings = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode="rich", context_settings=settings)
+    app.callback()(_root)
+    for name, summary in COMMANDS.items():
+        command = getattr(import_module(f"fitcheck.cli.{name}"), name) if name in loaded else lambda: None
+        app.command(name, short_help=summary)(command)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """The exit code. Whatever goes wrong, it is never 1, which means "does not fit"."""
+    try:
+        completing = "_FITCHECK_COMPLETE" in os.environ
+        app = build_app(list(COMMANDS) if completing else [word for word in arguments[:2] if word in COMMANDS])
+        return int(app(arguments or ([] if completing else ["--help"]), prog_name="fitcheck", standalone_mode=False) or 0)
+    except FitcheckError as error:
+        if os.environ.get("FITCHECK_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        output.warn(error.details, label="  at")
+        output.warn([str(error)], label="error")
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except SystemExit as stop:
+        return 0 if not stop.code else NO_ANSWER
+    except Exception as error:
+        if hasattr(error, "format_message"):  # Typer's own complaints about the command line.
+            output.warn([f"{error.format_message()} See --help."], label="error")
+        elif os.environ.get("FITCHECK_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            output.warn([f"fitcheck failed ({cause}). FITCHECK_DEBUG=1 shows where."], label="error")
+    return NO_ANSWER
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError):
+            stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if arguments[:1] and arguments[0] in _MAY_USE_THE_GPU:
+        sys.exit(run(arguments))
+    # No library may start CUDA: the GPU may be busy with the very job in question.
+    os.environ["FITCHECK_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Collecting cycles among the libraries' objects, and unloading them at exit, would take a third of the time.
+    gc.disable()
+    code = run(arguments)
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,64 @@
+"""Turns the fields of an Options model into Typer parameters, so that an option is declared only once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from fitcheck.spec.base import Options
+from fitcheck.spec.errors import flag
+
+OUTPUT = "Output"
+Given = dict[str, Any]
+
+ModelName = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)]
+Recipes = Annotated[
+    list[Path] | None,
+    typer.Option("--recipe", metavar="FILE", help="Read the job from another tool's file; may be repeated.", show_default=False),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.", rich_help_panel=OUTPUT)]
+ProfilePath = Annotated[str | None, typer.Option("--profile", metavar="FILE", help="A calibration profile, or none. Default: your own.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
+
+
+def takes(argument: str, model: type[Options]) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Gives a command the model's options. Those that the user typed arrive as a dict in `argument`."""
+
+    def decorate(command: Callable[..., int]) -> Callable[..., int]:
+        @functools.wraps(command)
+        def run(**values: Any) -> int:
+            typed = {name: value for name in model.model_fields if (value := values.pop(name)) is not None}
+            return command(**values, **{argument: typed})
+
+        own = [it for name, it in inspect.signature(command).parameters.items() if name != argument]
+        added = [_parameter(name, field) for name, field in model.model_fields.items()]
+        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {it.name: it.annotation for it in (*own, *added)}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any = field.annotation
+    if get_origin(kind) is not Literal and get_args(kind):
+        kind = get_args(kind)[0]
+    choices = list(get_args(kind))
+    names, text, settings = flag(name), field.description or "", dict[str, Any]()
+    if kind is bool:
+        names += "/--lora" if name == "no_lora" else f"/{flag(f'no_{name}')}"
+    elif choices:
+        kind, text = str, f"{text} One of: {', '.join(choices)}."
+        settings = {"metavar": "NAME", "autocompletion": lambda: choices}
+    else:
+        settings = {"metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+    if field.default and "efault" not in text:
+        text += f" Default: {field.default}."
+    group = field.json_schema_extra["group"]  # type: ignore[index]
+    option = typer.Option(None, names, help=text, rich_help_panel=str(group), show_default=False, **settings)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None)

@@ -1,0 +1,71 @@
+"""Where answers, progress and warnings go."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fitcheck.spec.errors import FitcheckError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from fitcheck.spec.estimate import Result
+
+
+def write(content: str) -> None:
+    """A reader that has gone away is not an error: the exit code still carries the verdict."""
+    try:
+        sys.stdout.write(content)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise FitcheckError(f"cannot write the answer: {error.strerror}. Free space or redirect it elsewhere.") from None
+
+
+def show(view: "RenderableType") -> None:
+    from rich.console import Console
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    with console.capture() as captured:
+        console.print(view)
+    write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+
+
+def show_json(answer: "Result | dict[str, Any]", **settings: Any) -> None:
+    data = answer if isinstance(answer, dict) else answer.model_dump(mode="json", **settings)
+    write(json.dumps(data, indent=1) + "\n")
+
+
+def warn(lines: Iterable[str], label: str = "warning") -> None:
+    for line in lines:
+        print(f"{label}: {''.join(char if char.isprintable() else ' ' for char in line)}", file=sys.stderr)
+
+
+def save_html(answer: "Result", path: Path | None) -> None:
+    if path is not None:
+        from fitcheck.report.html import page
+        from fitcheck.sources.files import write_atomically
+
+        write_atomically(path, page(answer))
+
+
+@contextmanager
+def working(message: str) -> Iterator[None]:
+    """A spinner on stderr, where that is a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    from fitcheck.report.text import text
+
+    spinner = Spinner("dots", text(message))
+    with Live(spinner, console=Console(stderr=True), transient=True, refresh_per_second=6, redirect_stdout=False):
+        yield

@@ -1,0 +1,129 @@
+"""The closed form: what is resident, plus what is alive at each moment where a trace can peak.
+
+Each term is a tensor that the tracer shows at that moment.
+"""
+
+import math
+from typing import NamedTuple
+
+from fitcheck.formula.decoder import Decoder, refuse_what_is_not_modelled
+from fitcheck.formula.layer import Layer
+from fitcheck.spec.job import Job
+from fitcheck.spec.target import Target
+
+_STATE_BYTES = {"adamw": 2, "adamw-fused": 2, "sgd": 0, "sgd-momentum": 1}
+"""In copies of the parameters."""
+
+
+class Part(NamedTuple):
+    kind: str
+    name: str
+    working: str
+    nbytes: float
+
+
+def part(kind: str, name: str, *factors: float) -> Part:
+    working = " × ".join(f"{factor:,.4g}" if factor % 1 else f"{factor:,.0f}" for factor in factors) + " B"
+    return Part(kind, name, working, math.prod(factors))
+
+
+class Moment(NamedTuple):
+    phase: str
+    name: str
+    parts: list[Part]
+
+    @property
+    def nbytes(self) -> float:
+        return sum(it.nbytes for it in self.parts)
+
+
+class ClosedForm(NamedTuple):
+    resident: list[Part]
+    moments: list[Moment]
+    total_params: int
+    trainable_params: int
+    gradient_bytes: int
+    largest_bytes: int
+    attention: str
+
+    @property
+    def peak(self) -> Moment:
+        return max(self.moments, key=lambda moment: moment.nbytes)
+
+    @property
+    def peak_bytes(self) -> float:
+        return self.phase_peak(self.peak.phase)
+
+    @property
+    def loaded_bytes(self) -> float:
+        return sum(it.nbytes for it in self.resident if it.kind in ("weight", "lora"))
+
+    def phase_peak(self, phase: str) -> float:
+        return sum(it.nbytes for it in self.resident) + max(it.nbytes for it in self.moments if it.phase == phase)
+
+    def at_peak(self, kind: str, word: str = "") -> float:
+        return sum(it.nbytes for it in (*self.resident, *self.peak.parts) if it.kind == kind and word in it.name)
+
+
+def closed_form(model: Decoder, job: Job, target: Target) -> ClosedForm:
+    refuse_what_is_not_modelled(job)
+    layer = Layer(model, job, target)
+    base = model.matrix_params + model.embedding_params + model.vector_params
+    adapters = model.layers * (job.lora_r or 0) * sum(sum(model.projections[name]) for name in layer.adapted)
+    trained, width = (base, layer.stored) if job.no_lora else (adapters, 4)
+    updated = 4 if job.master_weights else width
+    copies = job.master_weights and width != 4
+    state = 2 + 8 / 256 if job.optimizer == "adam8bit" else _STATE_BYTES[job.optimizer] * updated
+    packed = 0.5 + (1 / 64 + 4 / 64 / 256 if job.double_quant else 4 / 64)
+    resident = [
+        part("weight", "projections", model.matrix_params, packed if job.four_bit else layer.stored),
+        part("weight", "embeddings, head and norms", model.embedding_params + model.vector_params, layer.width),
+        part("lora", "adapters", adapters, 4),
+        part("optimizer", "optimizer state", trained, state),
+        part("optimizer", "master weights", trained, 4 * bool(copies)),
+        part("overhead", "BLAS workspaces", 2, target.workspace_bytes),
+    ]
+    update = [
+        part("gradient", "gradients", trained, width),
+        part("optimizer", "fp32 gradients", trained, 4 * bool(copies)),
+        part("optimizer", "foreach temporaries", trained, updated * (job.optimizer == "adamw")),
+        part("activation", "logits, kept in the outputs", layer.tokens, model.vocab, layer.width),
+    ]
+    moments = [*_passes(model, job, layer, trained, width), Moment("optimizer", "the optimizer's step", update)]
+    largest = max(4 * layer.tokens * model.vocab, 4 * layer.scores, layer.width * layer.tokens * model.inner)
+    return ClosedForm(resident, moments, base + adapters, trained, trained * width, largest, layer.attention)
+
+
+def _passes(model: Decoder, job: Job, layer: Layer, trained: int, width: int) -> list[Moment]:
+    tokens, hidden, full = layer.tokens, layer.tokens * model.hidden, job.no_lora
+    logits = part("activation", "logits, kept in the outputs", tokens, model.vocab, layer.width)
+    mask = part("activation", "attention mask", layer.mask_bytes)
+    final_norm = part("activation", "final norm", hidden, 4 + 2 * layer.width * full)
+    each = hidden * layer.width if job.grad_checkpoint else layer.saved_bytes
+    # Without checkpointing nothing before the first adapter needs a gradient, so the first norm saves nothing.
+    unsaved = part("activation", "less the first layer's norm", -4 * (not job.grad_checkpoint and not full), hidden)
+    head = model.vocab * model.hidden * width * full
+    per_layer = (trained - model.embedding_params * full) * width / model.layers
+
+    def saved(count: int) -> Part:
+        return part("activation", "layer inputs" if job.grad_checkpoint else "saved by each layer", count, each)
+
+    def fp32_logits(count: int) -> Part:
+        return part("activation", "fp32 logits of the loss", count, tokens, model.vocab, 4)
+
+    at_loss = [saved(model.layers), unsaved, mask, final_norm, logits]
+    head_backward = [part("activation", "gradient of the logits", tokens, model.vocab, layer.width), part("gradient", "head's gradient", head)]
+    moments = [
+        Moment("forward", "the loss", [*at_loss, fp32_logits(1 + (layer.width != 4))]),
+        Moment("forward", "the last layer", [saved(model.layers - 1), mask, part("activation", "one layer at work", layer.forward_bytes)]),
+        Moment("backward", "the loss's backward", [*at_loss, fp32_logits(3)]),
+        Moment("backward", "the head's backward", [*at_loss, *head_backward]),
+    ]
+    for name, below in (("last", model.layers - 1), ("first", 0)):
+        gradients = part("gradient", "gradients so far", head + per_layer * (model.layers - 1 - below))
+        for place, (working, done) in layer.backward_bytes.items():
+            parts = [saved(below), mask, logits, gradients, part("gradient", "this layer's gradients", per_layer * done)]
+            at_work = part("activation", "one layer at work", working + hidden * layer.width * job.grad_checkpoint * (layer.width != 4))
+            moments.append(Moment("backward", f"the {name} layer's {place} backward", [*parts, at_work]))
+    embedding = [part("gradient", "gradients", trained, width), part("gradient", "tied embedding's gradient", 2 * head * model.tied), logits]
+    return [*moments, Moment("backward", "the embedding's backward", embedding)]

@@ -1,0 +1,81 @@
+"""Small pieces that every view shares. Users' text is only ever text here."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fitcheck.spec.errors import flag
+from fitcheck.spec.estimate import Verdict
+
+VERDICT_STYLES = {Verdict.FITS: "bold green", Verdict.TIGHT: "bold yellow", Verdict.OOM: "bold red"}
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(value: object) -> str:
+    """With no control character, so that a name cannot move the cursor or start a line."""
+    return _CONTROL.sub(" ", str(value))
+
+
+def text(value: object, style: str = "") -> Text:
+    return value if isinstance(value, Text) else Text(printable(value), style)
+
+
+def mib(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 10 or not value else f"{value:.2f}"
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:+.2f}%"
+
+
+def count(value: float) -> str:
+    """1.23 G, for parameters and FLOPs."""
+    for power, suffix in ((15, " P"), (12, " T"), (9, " G"), (6, " M"), (3, " k")):
+        if value >= 10**power:
+            return f"{value / 10**power:.3g}{suffix}"
+    return f"{value:.0f}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f} s" if value >= 1 else f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} µs"
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A heading that starts with > aligns its column to the right."""
+    grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+    for heading in headings:
+        right = heading.startswith(">")
+        grid.add_column(text(heading.lstrip(">")), justify="right" if right else "left", no_wrap=right, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return grid
+
+
+def notes(label: str, lines: Iterable[str], style: str = "dim") -> RenderableType:
+    """Lines that hang from a label."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True, style=style)
+    grid.add_column(overflow="fold")
+    for index, line in enumerate(lines):
+        grid.add_row(text("" if index and style == "dim" else label), text(line))
+    return grid
+
+
+def flags(options: dict[str, Any]) -> str:
+    """Options as they would be typed. One that is withdrawn (None) leaves nothing to type."""
+    words = []
+    for name, value in options.items():
+        if value is True:
+            words.append(flag(name))
+        elif value is False:
+            words.append("--lora" if name == "no_lora" else flag(f"no_{name}"))
+        elif value is not None:
+            words += [flag(name), shlex.quote(str(value))]
+    return " ".join(words)

@@ -1,0 +1,51 @@
+"""Reads and stores calibration profiles."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fitcheck.sources.files import read_json_object, write_atomically
+from fitcheck.sources.places import config_folder
+from fitcheck.spec.errors import FitcheckError, describe_invalid
+from fitcheck.spec.profile import Profile
+
+
+def default_path() -> Path:
+    return config_folder() / "profile.json"
+
+
+def find_profile(path: str | Path | None) -> tuple[Profile | None, Path]:
+    """The given file, or the user's own if there is one. "none" asks for no profile."""
+    found = default_path() if path is None else Path(path)
+    if str(path).lower() == "none" or (path is None and not os.path.exists(found)):  # noqa: PTH110 - never raises
+        return None, found
+    data = read_json_object(found)
+    if isinstance(data.get("schema_version"), int) and data["schema_version"] > 1:
+        raise FitcheckError(f"{found} was written by a newer fitcheck. Upgrade, or pass --profile none.")
+    if "devices" not in data:
+        raise FitcheckError(f"{found} is not a calibration profile. Make one with `fitcheck calibrate`.")
+    try:
+        return Profile.model_validate(data), found
+    except ValidationError as error:
+        raise FitcheckError(f"{found}: {describe_invalid(error)}. Fix it, or pass --profile none.") from None
+
+
+def existing_profile(path: Path) -> Profile:
+    """What a new profile at this path builds on. A damaged one is kept aside when the new one is saved."""
+    try:
+        return find_profile(path)[0] or Profile()
+    except FitcheckError:
+        return Profile()
+
+
+def save_profile(profile: Profile, path: Path) -> Path | None:
+    """Returns where the file that was there before is kept."""
+    now, kept = datetime.now(UTC), None
+    if path.is_file():
+        kept = path.with_name(f"{path.stem}.{now:%Y%m%dT%H%M%S.%f}{path.suffix}")
+        write_atomically(kept, path.read_bytes())
+    profile.written = now.isoformat(timespec="seconds")
+    write_atomically(path, profile.model_dump_json(indent=1, exclude_none=True) + "\n")
+    return kept

@@ -1,0 +1,118 @@
+"""Reads run files, ours and those of the script that `measure` replaces."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from fitcheck.sources.files import json_values, read_text
+from fitcheck.sources.gpus import match_gpu
+from fitcheck.sources.models import check_config, find_model
+from fitcheck.spec.errors import FitcheckError, describe_invalid
+from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+from fitcheck.spec.run import RunFile
+
+MOST_FILES = 100_000
+_LIMIT_MIB = 64
+
+
+class Run(NamedTuple):
+    source: str
+    file: RunFile
+
+    @property
+    def job(self) -> Job:
+        return self.file.job or _job_of_older_file(self.file.run)
+
+    def model(self) -> Model:
+        if self.file.full_config is None:
+            return find_model(self.file.model_id)
+        check_config(self.file.full_config, self.source)
+        return Model(id=self.file.model_id, origin="run file", config=self.file.full_config)
+
+    def gpu(self) -> Gpu | None:
+        """None for a run on the CPU."""
+        if self.file.gpu.lower() == "cpu":
+            return None
+        found = self.file.device or match_gpu(str(self.file.run.get("gpu_key"))) or match_gpu(self.file.gpu)
+        if found is None:
+            raise FitcheckError(f'no GPU named "{self.file.gpu}". Add it to your own gpus.toml.')
+        return found
+
+
+def read_runs(patterns: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
+    """The runs, and one line for each file or entry that was skipped."""
+    runs, skipped = [], []
+    paths = list(dict.fromkeys(path for pattern in patterns for path in _expand(str(pattern))))
+    if len(paths) > MOST_FILES:
+        raise FitcheckError(f"{len(paths):,} files are past the limit of {MOST_FILES:,}. Name fewer.")
+    for path in paths:
+        entries: list[Any] = []
+        try:
+            for value in json_values(read_text(path, _LIMIT_MIB), path):
+                entries += _entries(value)
+            if not entries:
+                raise FitcheckError(f"{path} holds no run. Make one with `fitcheck measure --json`.")
+        except FitcheckError as error:
+            skipped.append(str(error))
+        for index, entry in enumerate(entries):
+            source = f"{path}#{index + 1}" if len(entries) > 1 else str(path)
+            try:
+                runs.append(Run(source, _parse(entry)))
+            except FitcheckError as error:
+                skipped.append(f"{source}: {error}")
+    if not runs:
+        raise FitcheckError(skipped[0] if skipped else "no run files there. Make one with `fitcheck measure --json`.")
+    return runs, skipped
+
+
+def _expand(pattern: str) -> Iterator[Path]:
+    """A folder gives its JSON files. A glob is expanded here, for shells that do not."""
+    found = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH110, PTH207
+    for path in map(Path, found or [pattern]):
+        if found and path.is_dir():
+            yield from sorted(file for file in path.rglob("*") if file.suffix.lower() in (".json", ".jsonl"))
+        else:
+            yield path
+
+
+def _entries(value: Any) -> list[Any]:
+    """Other JSON in the file, such as a log line, is not an entry."""
+    value = value.get("runs", [value]) if isinstance(value, dict) else value
+    items = value if isinstance(value, list) else []
+    return [item for item in items if isinstance(item, dict) and {"measured", "model_id"} & item.keys()]
+
+
+def _parse(entry: dict[str, Any]) -> RunFile:
+    if isinstance(entry.get("schema_version"), int) and entry["schema_version"] > 1:
+        raise FitcheckError("it was written by a newer fitcheck. Upgrade fitcheck.")
+    try:
+        run = RunFile.model_validate(entry)
+    except ValidationError as error:
+        raise FitcheckError(f"{describe_invalid(error)}. Fix it, or measure again.") from None
+    if run.measured.peak_allocated_mib is None and run.measured.oom is None:
+        raise FitcheckError("measured.peak_allocated_mib is missing. Measure again.")
+    if run.job:  # Whether a model's own code may run is for the user to say, never for a file.
+        run.job = run.job.model_copy(update={"trust_remote_code": False})
+    return run
+
+
+def _job_of_older_file(run: dict[str, Any]) -> Job:
+    missing = [key for key in ("batch_size", "seq_len", "precision") if key not in run]
+    if missing:
+        raise FitcheckError(f"it has no job, and run.{missing[0]} is missing. Measure again.")
+    rank, targets = run.get("lora_rank"), run.get("lora_targets")
+    pinned = (str(run.get("kernel")).lower(), str(run.get("attn_impl")).lower()) == ("flash", "sdpa")
+    return Job.of(
+        **{key: run.get(key) for key in ("batch_size", "seq_len", "precision", "double_quant", "optimizer", "grad_checkpoint", "attn_impl")},
+        quant=run.get("quantization"),
+        no_lora=not rank,
+        lora_r=rank or None,
+        lora_targets=(",".join(map(str, targets)) if isinstance(targets, list) else targets) if rank else None,
+        sdpa_backend="efficient" if pinned else None,
+    )
