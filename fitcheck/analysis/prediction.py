@@ -37,6 +37,8 @@ def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_
         "paged_mib": paged,
         "host_ram_mib": _host_bytes(tape, job, paged),
     }
+    if cache := breakdown.by_kind(tape.live_at(len(tape.events)))["cache"]:
+        sizes["kv_cache_mib"] = cache
     phases = ["load", "forward", "backward", "optimizer", *["eval"] * bool(job.eval_batch_size)]
     sizes |= {f"peak_{phase}_mib": played.phase_peak(phase) for phase in phases}
     figures: dict[str, Any] = {name: nbytes / MIB for name, nbytes in sizes.items()}

@@ -26,7 +26,7 @@ _SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
 def by_trace(estimator: "Estimator", job: Job, device: "Device", detail: bool) -> dict[str, Any]:
     if job.parallel == "device-map":  # The placement depends on the cards' size.
         job = job.model_copy(update={"vram_mib": int(device.gpu.capacity_mib - device.gpu.context)})
-    settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate}
+    settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate, "serving": estimator.serving}
     tape = get_tape(estimator.model, job, device.target, **settings)
     reads_routing = tape.facts.get("reads_routing") and "device_map" not in tape.facts
     skewed = get_tape(estimator.model, job, device.target, skewed=True, **settings) if reads_routing else None

@@ -8,7 +8,7 @@ import typer
 from fitcheck.analysis.estimator import Estimator
 from fitcheck.analysis.request import resolve
 from fitcheck.cli import output
-from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, ModelName, NoCache, ProfilePath, Recipes, takes
+from fitcheck.cli.options import OUTPUT, AsJson, Engine, Given, Html, ModelName, NoCache, ProfilePath, Recipes, takes
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 
@@ -19,7 +19,7 @@ def estimate(
     *,
     options: Given,
     recipe: Recipes = None,
-    engine: Annotated[str, typer.Option(metavar="NAME", help="trace, or formula: instant, for dense decoders.")] = "trace",
+    engine: Engine = "trace",
     profile: ProfilePath = None,
     no_cache: NoCache = False,
     explain: Annotated[bool, typer.Option("--explain", help="Go down to modules and tensors.", rich_help_panel=OUTPUT)] = False,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.text import VERDICT_STYLES, count, flags, mib, notes, seconds, table, text
+from fitcheck.report.text import VERDICT_STYLES, flags, mib, notes, parameters, seconds, table, text
 from fitcheck.spec.estimate import Advice, Change, Estimate, Moment, RecipeReading, Verdict
 
 # Each component has its own glyph as well as its own colour, so the bar reads without colour.
@@ -27,8 +27,8 @@ def context_lines(answer: Estimate) -> dict[str, str]:
     attention = f" (runs {figures.attention})" if figures.attention and figures.attention not in answer.job.summary() else ""
     lines = {
         "band": band + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else ""),
-        "model": f"{answer.model_id} ({answer.model_origin}), {count(figures.total_params)} parameters, "
-        f"{count(figures.trainable_params)} trained",
+        "model": f"{answer.model_id} ({answer.model_origin}), {parameters(figures.total_params)} parameters, "
+        f"{parameters(figures.trainable_params)} trained",
         "GPU": answer.gpu.name + _CHOSEN[answer.gpu.chosen] + (f", calibrated by {answer.profile}" if answer.profile else ""),
         "job": answer.job.summary() + attention,
     }
@@ -115,22 +115,19 @@ def _sparkline(timeline: list[Moment], width: int = 60) -> list[str]:
 def show_advice(answer: Estimate, advice: Advice) -> RenderableType:
     job = answer.job
     if answer.verdict is Verdict.FITS:
-        return notes("room   ", [
-            f"up to batch {advice.max_batch_size:,} at {job.seq_len:,} tokens, or {advice.max_seq_len:,} tokens at batch {job.batch_size:,}"
-        ])  # fmt: skip
-    changes = [*advice.changes, *filter(None, [advice.combined])]
+        batch = f"batch {advice.max_batch_size:,} at {job.seq_len:,} tokens"
+        return notes("room   ", [f"up to {batch}, or {advice.max_seq_len:,} tokens at batch {job.batch_size:,}"])
+    changes = sorted([*advice.changes, *filter(None, [advice.combined])], key=lambda it: it.verdict is not Verdict.FITS)
     parts: list[RenderableType] = []
-    for keeps, heading in ((True, "same training result"), (False, "changes the result")):
-        if rows := [_change(change) for change in changes if change.keeps_result is keeps]:
-            parts += ["", table([heading, ">saves", ">needs", ">then", "cost"], rows)]
+    for keeps, heading in ((True, "Changes that leave the training result the same"), (False, "Changes that alter it")):
+        if listed := [_change(change) for change in changes if change.keeps_result is keeps]:
+            parts += ["", text(heading, "bold"), *listed]
     if not any(change.verdict is Verdict.FITS for change in changes):
         parts += ["", text("Nothing that was tried fits this card. `fitcheck plan --search gpu` finds one that does.")]
     return Group(*parts)
 
 
-def _change(change: Change) -> tuple[object, ...]:
-    what = text(change.title)
-    if typed := flags(change.options):
-        what.append(f"\n  {typed}", "cyan")
-    verdict = text({"fits": "fits", "tight": "tight", "oom": "no"}[change.verdict], VERDICT_STYLES[change.verdict])
-    return what, mib(change.saving_mib), mib(change.process_mib), verdict, change.cost
+def _change(change: Change) -> RenderableType:
+    what = f"{change.title}: saves {mib(change.saving_mib)} MiB, needs {mib(change.process_mib)}; cost: {change.cost}"
+    label = {"fits": "fits ", "tight": "tight", "oom": "short"}[change.verdict]
+    return notes(label, [what, text(flags(change.options), "cyan")], VERDICT_STYLES[change.verdict])

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from fitcheck.report.text import count, mib, table
+from fitcheck.report.text import mib, parameters, table
 
 
 def gpus(rows: list[dict[str, Any]]) -> RenderableType:
@@ -17,4 +17,4 @@ def gpus(rows: list[dict[str, Any]]) -> RenderableType:
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:
-    return table(["model", "type", ">parameters"], [(it["id"], it["model_type"], count(it["params"])) for it in rows])
+    return table(["model", "type", ">parameters"], [(it["id"], it["model_type"], parameters(it["params"])) for it in rows])

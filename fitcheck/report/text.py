@@ -34,11 +34,16 @@ def percent(value: float | None) -> str:
 
 
 def count(value: float) -> str:
-    """1.23 G, for parameters and FLOPs."""
+    """1.23 G, for FLOPs."""
     for power, suffix in ((15, " P"), (12, " T"), (9, " G"), (6, " M"), (3, " k")):
         if value >= 10**power:
             return f"{value / 10**power:.3g}{suffix}"
     return f"{value:.0f}"
+
+
+def parameters(value: float) -> str:
+    """8.03B."""
+    return count(value).replace(" G", " B").replace(" ", "")
 
 
 def seconds(value: float | None) -> str:
@@ -58,13 +63,13 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return grid
 
 
-def notes(label: str, lines: Iterable[str], style: str = "dim") -> RenderableType:
+def notes(label: str, lines: Iterable[str | Text], style: str = "dim") -> RenderableType:
     """Lines that hang from a label."""
     grid = Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True, style=style)
     grid.add_column(overflow="fold")
     for index, line in enumerate(lines):
-        grid.add_row(text("" if index and style == "dim" else label), text(line))
+        grid.add_row(text("" if index and label != "warning" else label), text(line))
     return grid
 
 

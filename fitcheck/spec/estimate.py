@@ -73,6 +73,7 @@ class Prediction(Spec):
     optimizer_state_mib: float = 0
     gradient_total_mib: float = 0
     paged_mib: float = 0
+    kv_cache_mib: float | None = None
     host_ram_mib: float | None = None
     forward_flops: int | None = None
     backward_flops: int | None = None

@@ -66,6 +66,7 @@ class Job(Options):
     modules_to_save: str | None = option(None, LORA, "Comma list of modules to copy and train whole.")
     train_embeddings: bool = option(False, LORA, "Copy and train the embeddings and the head.")
     no_lora: bool = option(False, LORA, "Full fine-tuning.")
+    adapters: bool = option(False, LORA, "When generating (measure --infer): keep unmerged adapters on the model.")
 
     loop: Literal["plain", "trainer", "sft", "dpo"] = option("plain", STEP, "A hand-written loop, Trainer or TRL.")
     optimizer: Optimizer = option("adamw", STEP, "Under Trainer and TRL the default is theirs, adamw-fused.")

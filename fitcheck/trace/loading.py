@@ -3,7 +3,6 @@
 It matters because weights live for ever, and pin the segments that they land in.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +20,7 @@ def skeleton(blueprint: Any) -> Any:
 
     with torch.device("meta"), initialization.no_init_weights():
         model = blueprint.build()
-    model.tie_weights()
-    in_fp32 = model._get_dtype_plan(blueprint.dtype)
-    for name, parameter in model.named_parameters():
-        if any(re.search(pattern, name) for pattern in in_fp32) and parameter.is_floating_point():
-            parameter.data = parameter.data.float()
+    blueprint.finish(model)
     if blueprint.bnb_config is not None:
         quantization.swap_linears(model, blueprint.bnb_config)
     return model

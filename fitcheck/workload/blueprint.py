@@ -1,6 +1,7 @@
 """Which transformers class a config calls for, and the arguments that build it."""
 
 import copy
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -116,6 +117,18 @@ class Blueprint:
     def build(self) -> torch.nn.Module:
         """The model without a checkpoint, on the current default device."""
         return self.auto_class.from_config(copy.deepcopy(self.config), **self.arguments)
+
+    def finish(self, model: Any) -> None:
+        """Give a model that was built without its weights the ties and the dtypes that from_pretrained would."""
+        model.tie_weights()
+        head = model.get_output_embeddings()
+        if self.model.config.get("tie_word_embeddings") is False and getattr(self.config, "tie_word_embeddings", False) and head:
+            # Some config classes insist on tying, and loading undoes it when the checkpoint has a head of its own.
+            head.weight = torch.nn.Parameter(torch.zeros_like(head.weight))
+        in_fp32 = model._get_dtype_plan(self.dtype)
+        for name, parameter in model.named_parameters():
+            if any(re.search(pattern, name) for pattern in in_fp32) and parameter.is_floating_point():
+                parameter.data = parameter.data.float()
 
     @property
     def stored_in_bnb(self) -> bool:

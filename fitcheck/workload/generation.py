@@ -25,7 +25,7 @@ class Generation:
         if not self.blueprint.generates_text:
             raise Unsupported(f"{self.blueprint.model.id} is not a causal language model, so it has no KV cache to size.")
         self.base: Any = self.machine.load(self.blueprint)
-        self.adapted: Any = self.base if self.job.no_lora else lora.add_adapters(self.base, self.job, self.notes)
+        self.adapted: Any = lora.add_adapters(self.base, self.job, self.notes) if self.job.adapters else self.base
         self.model = self.adapted.eval().requires_grad_(False)
         self.census = anatomy.census(self.model)
         self.machine.adopt(self.model)

@@ -1,0 +1,155 @@
+"""Sets runs against today's predictions, or against another run."""
+
+import json
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from fitcheck.analysis.estimator import Device, Estimator
+from fitcheck.analysis.tapes import get_tape
+from fitcheck.analysis.traced import on_cpu
+from fitcheck.sources.runs import Run
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.profile import DeviceProfile, Profile
+from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, Measurement, TierSummary
+from fitcheck.spec.target import CPU
+
+Figures = dict[str, Any]
+# In the order in which memory builds up, so that the first to miss is where a miss begins.
+_SPOT_CHECKS = {
+    "after load": "after_load_allocated_mib",
+    "optimizer state": "optimizer_state_mib",
+    "gradients": "gradient_mib",
+    "KV cache": "kv_cache_mib",
+    "forward peak": "peak_forward_mib",
+    "backward peak": "peak_backward_mib",
+    "optimizer peak": "peak_optimizer_mib",
+    "evaluation peak": "peak_eval_mib",
+    "activations": "activation_mib",
+    "context": "cuda_context_mib",
+    "step time": "step_seconds",
+}
+_NOTICEABLE = 0.01
+"""A miss counts from this share of the peak."""
+
+
+class Predictor:
+    """Predicts runs, each distinct one once."""
+
+    def __init__(self, profile: Profile | None = None, engine: str = "trace", use_cache: bool = True) -> None:
+        self.profile, self.engine, self.use_cache = profile or Profile(), engine, use_cache
+        self._known: dict[str, tuple[Figures, Verdict | None]] = {}
+
+    def predict(self, run: Run) -> tuple[Figures, Verdict | None]:
+        job, gpu = run.job, run.gpu()
+        key = json.dumps([run.file.full_config or run.file.model_id, run.file.mode, job.model_dump(), gpu and gpu.model_dump()])
+        if key not in self._known:
+            self._known[key] = self._predict(run)
+        return self._known[key]
+
+    def _predict(self, run: Run) -> tuple[Figures, Verdict | None]:
+        model, job, gpu = run.model(), run.job, run.gpu()
+        calibration = self.profile.devices.get(gpu.key if gpu else "cpu")
+        serving = run.file.mode == "infer"
+        if gpu is None:
+            tape = get_tape(model, job, CPU, use_cache=self.use_cache, serving=serving)
+            figures = on_cpu(tape, job, calibration or DeviceProfile()).model_dump()
+            return figures | dict.fromkeys(("peak_reserved_mib", "process_mib", "process_low_mib", "process_high_mib")), None
+        estimator, device = Estimator(model, self.use_cache, serving=serving), Device(gpu, profile=calibration)
+        answer = estimator.estimate(job, self.engine, detail=False, device=device)
+        return answer.predicted.model_dump(), answer.verdict
+
+
+def compare(runs: list[Run], skipped: list[str], predictor: Predictor) -> Comparison:
+    compared = [compare_run(run, *prediction) for run, prediction in predicted_runs(runs, skipped, predictor)]
+    return Comparison(runs=compared, summary=summarize(compared), skipped=skipped)
+
+
+def predicted_runs(runs: list[Run], skipped: list[str], predictor: Predictor) -> Iterator[tuple[Run, tuple[Figures, Verdict | None]]]:
+    """A run that cannot be predicted is added to `skipped`, unless none can."""
+    failures = 0
+    for run in runs:
+        try:
+            yield run, predictor.predict(run)
+        except FitcheckError as error:
+            skipped.append(f"{run.source}: {error}")
+            failures += 1
+    if failures == len(runs):
+        raise FitcheckError(skipped[-1])
+
+
+def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) -> Comparison:
+    """Each error is (run - baseline) / baseline."""
+    if len(baselines) > 1:
+        raise FitcheckError(f"--baseline holds {len(baselines)} runs. Give a file with one.")
+    baseline = baselines[0]
+    compared, changed = [], []
+    for run in runs:
+        compared.append(_compared(run, _as_measured(run.file.measured), baseline.file.measured))
+        compared[-1].verdict_wrong = run.file.measured.oom is not None and baseline.file.measured.oom is None
+        before, after = (
+            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | it.job.model_dump() for it in (baseline, run)
+        )
+        changed += [f"{name}: {before.get(name)} to {value}" for name, value in after.items() if before.get(name) != value]
+    return Comparison(runs=compared, summary=summarize(compared), skipped=skipped, baseline=baseline.source, changed=list(dict.fromkeys(changed)))
+
+
+def compare_run(run: Run, predicted: Figures, verdict: Verdict | None) -> ComparedRun:
+    """A measurement counts all the gradients, and as activations whatever else the peak holds; so does this."""
+    state, gradients = predicted["optimizer_state_mib"], predicted["gradient_total_mib"]
+    figures = predicted | {
+        "optimizer_state_mib": state + predicted["paged_mib"],
+        "gradient_mib": gradients,
+        "activation_mib": predicted["peak_allocated_mib"] - predicted["after_load_allocated_mib"] - state - gradients,
+        "cuda_context_mib": predicted["context_mib"],
+    }
+    compared = _compared(run, figures, run.file.measured)
+    compared.verdict_wrong = verdict is (Verdict.FITS if run.file.measured.oom else Verdict.OOM)
+    if oom := run.file.measured.oom:
+        compared.miss = f"ran out of memory in {oom.phase}; the verdict was {verdict}"
+    return compared
+
+
+def summarize(runs: list[ComparedRun]) -> dict[str, TierSummary]:
+    errors = {tier: [abs(error) for run in runs if (error := run.error_pct[tier]) is not None] for tier in TIERS}
+    return {tier: TierSummary(mean_abs_pct=fmean(found), worst_pct=max(found), runs=len(found)) for tier, found in errors.items() if found}
+
+
+def _as_measured(measured: Measurement) -> Figures:
+    state = (measured.optimizer_state_mib or 0) + (measured.master_weight_mib or 0)
+    return measured.model_dump() | {"optimizer_state_mib": state}
+
+
+def _compared(run: Run, figures: Figures, measured: Measurement) -> ComparedRun:
+    truth = _as_measured(measured)
+
+    def checks(fields: dict[str, str]) -> list[Check]:
+        return [
+            Check(name=name, predicted=figures[field], measured=truth[field], error_pct=100 * (figures[field] / truth[field] - 1))
+            for name, field in fields.items()
+            if truth.get(field) and figures.get(field) is not None
+        ]
+
+    tiers, spots = checks(TIERS), checks(_SPOT_CHECKS)
+    counts = [figures.get(name) == truth[name] for name in ("total_params", "trainable_params") if truth.get(name) is not None]
+    return ComparedRun(
+        source=run.source,
+        model_id=run.file.model_id,
+        gpu=run.file.gpu,
+        config=run.file.config or run.job.summary(),
+        error_pct=dict.fromkeys(TIERS) | {check.name: check.error_pct for check in tiers},
+        tiers=tiers,
+        spot_checks=spots,
+        params_match=all(counts) if counts else None,
+        miss=_first_miss(tiers, spots),
+    )
+
+
+def _first_miss(tiers: list[Check], spots: list[Check]) -> str | None:
+    tier = next((check for check in tiers if abs(check.error_pct) > 100 * _NOTICEABLE), None)
+    if tier is None or tier.name != "tensors":
+        return tier and {"allocator": "allocator: the layout of segments", "process": "process: the context"}[tier.name]
+    floor = _NOTICEABLE * tier.measured / 2
+    spot = next((it.name for it in spots if it.name != "step time" and abs(it.predicted - it.measured) > floor), None)
+    return f"tensors: {spot}" if spot else "tensors"

@@ -1,0 +1,98 @@
+"""A measurement as a run file, with its prediction beside it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from fitcheck.analysis import caveats
+from fitcheck.analysis.compare import Predictor, compare_run
+from fitcheck.analysis.request import Request
+from fitcheck.sources.places import library_versions
+from fitcheck.sources.runs import Run
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+from fitcheck.spec.run import ComparedRun, MeasureSettings, RunFile
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[list[str]], None]) -> RunFile:
+    """`tell` gets the preflight's remarks before the run begins."""
+    job = request.job
+    if "WORLD_SIZE" in os.environ and "num_gpus" not in job.given:
+        job = job.but(num_gpus=int(os.environ["WORLD_SIZE"]))
+    if job.alloc_conf:  # torch reads this when it first allocates.
+        os.environ.update(dict.fromkeys(_ALLOCATOR_VARIABLES, job.alloc_conf))
+    elif inherited := next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), None):
+        job = job.but(alloc_conf=inherited)
+
+    from fitcheck.measure import preflight, runner
+
+    notes: list[str] = []
+    probe = preflight.open_device(settings.device, notes)
+    gpu = probe.gpu()
+    if gpu:
+        caveats.refuse_what_the_card_cannot_run(job, gpu)
+        notes += caveats.warnings(request.model, job, gpu)
+    if job.gpu or job.vram_mib:
+        notes.append("--gpu and --vram-mib do not choose the device here; the run is labelled with the real one.")
+    preflight.refuse_what_cannot_run(job, gpu is not None)
+    tell(notes)
+    job = job.but(gpu=gpu and gpu.key, vram_mib=None)
+    ranks = runner.measure_ranks(request.model, job, settings, probe)
+    worst = max(ranks, key=lambda rank: rank.peak_allocated_mib or 0)
+    return RunFile(
+        model_id=request.model.id,
+        gpu=gpu.name if gpu else "cpu",
+        config=job.summary(),
+        run=_label(job, gpu, worst.sdpa_backend) | settings.model_dump(),
+        measured=worst,
+        model_config=_architecture(request.model, (worst.total_params or 0) - (0 if job.no_lora else worst.trainable_params or 0)),
+        job=job,
+        mode="infer" if settings.infer else "train",
+        device=gpu,
+        versions=library_versions(),
+        full_config=request.model.config,
+        ranks=ranks if len(ranks) > 1 else [],
+        warnings=notes,
+    )
+
+
+def add_prediction(file: RunFile, predictor: Predictor) -> ComparedRun | None:
+    """A prediction that fails must not cost the measurement."""
+    try:
+        predicted, verdict = predictor.predict(Run("this run", file))
+    except FitcheckError as error:
+        file.warnings.append(f"There is no prediction: {error}")
+        return None
+    compared = compare_run(Run("this run", file), predicted, verdict)
+    file.predicted, file.error_pct = predicted, compared.error_pct
+    return compared
+
+
+def _label(job: Job, gpu: Gpu | None, backend: str | None) -> dict[str, Any]:
+    """The `run` block of the older files."""
+    same = ("attn_impl", "seq_len", "batch_size", "precision", "double_quant", "optimizer", "grad_checkpoint")
+    return {name: getattr(job, name) for name in same} | {
+        "fitcheck_version": library_versions()["fitcheck"],
+        "gpu_key": gpu.key if gpu else "cpu",
+        "gpu_name": gpu.name if gpu else "cpu",
+        "kernel": "flash" if job.attn_impl == "flash_attention_2" or backend not in (None, "math") else "eager",
+        "quantization": job.quant,
+        "lora_rank": job.lora_r,
+        "lora_targets": job.lora_targets and job.lora_targets.split(","),
+    }
+
+
+def _architecture(model: Model, params: int) -> dict[str, Any]:
+    """The `model_config` block of the older files."""
+    config = model.text_config
+    same = ("hidden_size", "num_attention_heads", "intermediate_size", "vocab_size", "head_dim", "tie_word_embeddings")
+    return {name: config.get(name) for name in same} | {
+        "name": model.id.rstrip("/").rpartition("/")[2],
+        "num_params": params,
+        "num_layers": config.get("num_hidden_layers"),
+        "num_kv_heads": config.get("num_key_value_heads", config.get("num_attention_heads")),
+    }

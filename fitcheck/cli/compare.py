@@ -1,0 +1,55 @@
+"""fitcheck compare"""
+
+from typing import Annotated
+
+import typer
+
+from fitcheck.analysis import compare as analysis
+from fitcheck.cli import output
+from fitcheck.cli.options import OUTPUT, AsJson, Engine, Html, NoCache, RunFiles
+from fitcheck.report import comparison as report
+from fitcheck.sources.profiles import find_profile
+from fitcheck.sources.runs import read_runs
+from fitcheck.spec.errors import FitcheckError
+
+
+def compare(
+    runs: RunFiles,
+    baseline: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with this run, not with predictions.")] = None,
+    max_error: Annotated[float | None, typer.Option(metavar="PCT", min=0, help="Exit 1 if any tier of any run is further off.")] = None,
+    engine: Engine = "trace",
+    profile: Annotated[str, typer.Option(metavar="FILE", help="Predict with this calibration profile.")] = "none",
+    no_cache: NoCache = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a Markdown table.", rich_help_panel=OUTPUT)] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.", rich_help_panel=OUTPUT)] = False,
+    html: Html = None,
+    as_json: AsJson = False,
+) -> int:
+    """Predict each run again, and show how far the predictions are from the measurements.
+
+    fitcheck compare runs/ --max-error 1
+
+    fitcheck compare new.json --baseline old.json
+    """
+    if markdown + as_csv + as_json > 1:
+        raise FitcheckError("--markdown, --csv and --json each fill the output. Choose one.")
+    found, skipped = read_runs(runs)
+    with output.working("Predicting the runs"):
+        if baseline is None:
+            result = analysis.compare(found, skipped, analysis.Predictor(find_profile(profile)[0], engine.lower(), not no_cache))
+        else:
+            result = analysis.against_baseline(found, skipped, read_runs([baseline])[0])
+    output.warn(result.skipped, "skipped")
+    output.save_html(result, html)
+    if as_json:
+        output.show_json(result)
+    elif markdown or as_csv:
+        output.write((report.as_markdown if markdown else report.as_csv)(result))
+    else:
+        output.show(report.show(result))
+    if max_error is not None and result.exceeds(max_error):
+        output.warn([f"a run is more than {max_error:g}% off, or its verdict was wrong."], "failed")
+        return 1
+    if max_error is not None and result.skipped:
+        raise FitcheckError("--max-error cannot vouch for the skipped runs. Fix or remove them.")
+    return 0

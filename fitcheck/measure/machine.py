@@ -1,0 +1,116 @@
+"""The Machine that a Workload runs on for real."""
+
+import copy
+import tempfile
+from collections import defaultdict
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from fitcheck.measure.probes import Probe, Reading
+from fitcheck.sources.places import torch_release
+from fitcheck.spec.errors import FitcheckError, Unsupported, first_line
+from fitcheck.spec.target import CPU, Target
+from fitcheck.workload import anatomy
+from fitcheck.workload.blueprint import Blueprint
+from fitcheck.workload.head_loss import trl_chunked_loss
+from fitcheck.workload.machine import HeadLoss
+
+
+class RealMachine:
+    def __init__(self, probe: Probe, random_weights: bool) -> None:
+        self.probe, self.device, self.random_weights = probe, probe.device, random_weights
+        gpu = probe.gpu()
+        self.target = Target.of(gpu, torch_release()) if gpu else CPU
+        self.phase = "load"
+        self.by_phase = False
+        self.readings: dict[str, list[Reading]] = defaultdict(list)
+        self.gradients: tuple[int, set[torch.dtype]] = (0, set())
+        self._model: nn.Module | None = None
+
+    def load(self, blueprint: Blueprint) -> nn.Module:
+        if blueprint.model.quantization and not blueprint.stored_in_bnb and self.random_weights and not blueprint.job.dequantize:
+            raise Unsupported("a packed checkpoint cannot be made up. Drop --random-weights, or add --dequantize.")
+        if self.random_weights and blueprint.bnb_config is None:
+            return self._random(blueprint)
+        if self.random_weights:  # By way of a checkpoint, so that quantizing at load is the real thing.
+            with tempfile.TemporaryDirectory() as folder:
+                blueprint.build().save_pretrained(folder)
+                return self._pretrained(blueprint, folder)
+        return self._pretrained(blueprint, blueprint.model.location)
+
+    def _random(self, blueprint: Blueprint) -> nn.Module:
+        from transformers import initialization
+
+        with initialization.no_init_weights():
+            model = blueprint.build()
+        blueprint.finish(model)
+        if not blueprint.stays_on_host:
+            model.to(self.device)
+        model.initialize_weights()
+        return model
+
+    def _pretrained(self, blueprint: Blueprint, location: str | None) -> nn.Module:
+        config, settings = copy.deepcopy(blueprint.config), blueprint.arguments | {"use_kernels": blueprint.job.fused_kernels}
+        if blueprint.model.quantization and not self.random_weights:
+            config.quantization_config = blueprint.model.quantization | ({"dequantize": True} if blueprint.job.dequantize else {})
+        elif blueprint.bnb_config is not None:
+            settings["quantization_config"] = blueprint.bnb_config
+        if blueprint.bnb_config is not None or blueprint.model.quantization or blueprint.job.fused_kernels:
+            settings["device_map"] = {"": self.device}
+        transformers.utils.logging.disable_progress_bar()
+        try:
+            model = blueprint.auto_class.from_pretrained(location, config=config, **settings)
+        except OSError as error:
+            raise FitcheckError(f"cannot load the weights of {blueprint.model.id} ({first_line(error)[:120]}). Add --random-weights.") from None
+        if not self.target.on_gpu:  # Weights that are mapped from their file bypass the allocator.
+            for parameter in model.parameters():
+                if type(parameter) is nn.Parameter:
+                    parameter.data = parameter.data.clone()
+        return model if "device_map" in settings or blueprint.stays_on_host else model.to(self.device)
+
+    def adopt(self, model: nn.Module) -> None:
+        self._model = model
+
+    def mark(self, label: str) -> None:
+        if self.by_phase or label == "loaded":
+            self.readings[self.phase].append(self.probe.read())
+        if self.by_phase and label == "optimizer" and self._model:
+            gradients = [anatomy.local(it.grad) for it in self._model.parameters() if it.grad is not None]
+            self.gradients = sum(it.nbytes for it in gradients), {it.dtype for it in gradients}
+        self.phase = label
+
+    def empty_cache(self) -> None:
+        self.probe.empty_cache()
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().cpu()
+
+    def head_loss(self, name: str) -> HeadLoss:
+        if name == "liger":
+            from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+            return lambda hidden, weight, targets: liger_fused_linear_cross_entropy(hidden, weight, targets, reduction="sum")
+        if name == "cce":
+            from cut_cross_entropy import linear_cross_entropy
+
+            def cut_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+                dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
+                return linear_cross_entropy(hidden.to(dtype), weight.to(dtype), targets, reduction="sum")
+
+            return cut_cross_entropy
+        return trl_chunked_loss
+
+    def apply_liger(self, model: nn.Module) -> None:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
+
+    def replicate(self, model: nn.Module) -> nn.Module:
+        # Every rank loads the same weights, so nothing is broadcast.
+        return nn.parallel.DistributedDataParallel(model, init_sync=False, broadcast_buffers=False)
+
+    def zero_optimizer(self, model: nn.Module) -> Any:
+        raise Unsupported("measure runs DDP and FSDP, not ZeRO. Use `fitcheck estimate` for it.")

@@ -1,0 +1,60 @@
+"""Chooses the device, and refuses what cannot run on it before anything is downloaded."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from fitcheck.measure.probes import CpuProbe, CudaProbe, Probe
+from fitcheck.spec.base import MIB
+from fitcheck.spec.errors import FitcheckError, Unsupported
+from fitcheck.spec.job import Job
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces every start and stop.
+
+
+def open_device(name: str, notes: list[str]) -> Probe:
+    if name.lower() == "cpu":
+        return CpuProbe()
+    if not torch.cuda.is_available():
+        why = "this is a CPU build of torch" if torch.version.cuda is None and torch.version.hip is None else "torch finds none"
+        raise FitcheckError(f"there is no GPU to run on: {why}. Add --device cpu to run on the CPU.")
+    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise FitcheckError(f"there is no cuda:{index}; this machine has {count}. Use --device cuda:0.")
+    probe = CudaProbe(index)
+    gpu = probe.gpu()
+    if count > 1 and "LOCAL_RANK" not in os.environ:
+        notes.append(f"Using cuda:{index}, {gpu.name}, of {count} devices; --device cuda:N chooses.")
+    others = probe.context_bytes() / MIB - gpu.context - gpu.context_doubt_mib
+    if others > 0:
+        notes.append(f"Other processes seem to hold {others:,.0f} MiB or more on this card; the process tier will include it.")
+    return probe
+
+
+def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
+    if job.zero_stage or job.parallel == "device-map":
+        raise Unsupported(f"measure runs DDP and FSDP, not {job.parallel}. Use `fitcheck estimate` for it.")
+    if job.num_gpus != int(os.environ.get("WORLD_SIZE", 1)) or (job.fsdp and "RANK" not in os.environ):
+        raise FitcheckError(f"start one process for each GPU: torchrun --nproc-per-node {job.num_gpus} -m fitcheck measure ...")
+    gpu_only = {
+        "--attn-impl flash_attention_2": (job.attn_impl == "flash_attention_2", "flash_attn"),
+        "--loss liger": (job.loss == "liger", "liger_kernel"),
+        "--liger-kernels": (job.liger_kernels, "liger_kernel"),
+        "--loss cce": (job.loss == "cce", "cut_cross_entropy"),
+        "--fused-kernels": (job.fused_kernels, "kernels"),
+        "--offload-activations": (job.offload_activations, "torch"),
+        f"--sdpa-backend {job.sdpa_backend}": (job.sdpa_backend in ("efficient", "cudnn"), "torch"),
+        "--parallel fsdp": (job.parallel == "fsdp", "torch"),
+        f"--optimizer {job.optimizer}": (job.optimizer.startswith("paged"), "bitsandbytes"),
+    }
+    anywhere = {
+        f"--quant {job.quant}": (job.quant != "none", "bitsandbytes"),
+        "--optimizer adam8bit": (job.optimizer == "adam8bit", "bitsandbytes"),
+        "TRL's chunked loss": (job.loss == "chunked" or (job.loop in ("sft", "dpo") and job.loss == "standard"), "trl"),
+    }
+    for option, (asked, package) in (gpu_only | anywhere).items():
+        if asked and option in gpu_only and not on_gpu:
+            raise Unsupported(f"{option} needs a GPU. Drop it to measure on the CPU.")
+        if asked and find_spec(package) is None:
+            raise Unsupported(f"{option} needs the package {package.replace('_', '-')}. Install it, or drop the option.")

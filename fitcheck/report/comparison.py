@@ -1,0 +1,136 @@
+"""Comparisons, measurements and calibrations: for the terminal, as Markdown and as CSV."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import PurePath
+from statistics import fmean
+
+from rich.console import Group, RenderableType
+
+from fitcheck.report.text import mib, notes, percent, printable, seconds, table, text
+from fitcheck.spec.profile import Calibration
+from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, RunFile
+
+_MOST_ROWS = 200
+_MARKDOWN_HEADING = "| model | GPU | job | predicted MiB | measured MiB | tensors | allocator | process |\n|---|---|---|--:|--:|--:|--:|--:|"
+
+
+def show(comparison: Comparison) -> RenderableType:
+    runs = comparison.runs
+    names = ("this run", "baseline") if comparison.baseline else ("predicted", "measured")
+    parts: list[RenderableType] = [notes("baseline", filter(None, [comparison.baseline])), notes("differs ", comparison.changed)]
+    if len(runs) == 1:
+        return Group(*parts, text(f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}"), *_one_run(runs[0], names))
+    shown = runs if len(runs) <= _MOST_ROWS else sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
+    rows = [(_short(run), *(percent(run.error_pct[tier]) for tier in TIERS)) for run in shown]
+    for label, field in (("mean", "mean_abs_pct"), ("worst", "worst_pct")):
+        found = comparison.summary
+        rows.append((label, *(f"{getattr(found[tier], field):.2f}%" if tier in found else "-" for tier in TIERS)))
+    heading = "run" if shown is runs else f"the worst {_MOST_ROWS} of {len(runs):,} runs"
+    spots, misses = defaultdict(list), defaultdict(list)
+    for run in runs:
+        misses[run.miss].append(run)
+        for check in run.spot_checks:
+            spots[check.name].append(abs(check.error_pct))
+    wrong_counts = [_short(run) for run in runs if run.params_match is False]
+    return Group(
+        *parts,
+        table([heading, *(f">{tier}" for tier in TIERS)], rows),
+        "",
+        table(["spot check", ">mean", ">worst"], [(name, f"{fmean(found):.2f}%", f"{max(found):.2f}%") for name, found in spots.items()]),
+        "",
+        notes("parameters", [f"differ in {', '.join(wrong_counts[:5])}" if wrong_counts else "match in every run that counts them"]),
+        notes("misses    ", [f"{miss} ({len(found)} runs; worst {_short(max(found, key=_worst_error))})" for miss, found in misses.items() if miss]),
+    )
+
+
+def _worst_error(run: ComparedRun) -> float:
+    return max(abs(error or 0) for error in run.error_pct.values())
+
+
+def _short(run: ComparedRun) -> str:
+    return PurePath(run.source).name.replace(".json", "")
+
+
+def _one_run(run: ComparedRun, names: tuple[str, str]) -> list[RenderableType]:
+    def row(check: Check) -> tuple[str, ...]:
+        unit = seconds if check.name == "step time" else "{:,.1f}".format
+        return check.name, unit(check.predicted), unit(check.measured), percent(check.error_pct)
+
+    rows = [*map(row, run.tiers), ("",), *map(row, run.spot_checks)]
+    counts = {True: ["match"], False: ["differ"], None: []}[run.params_match]
+    return ["", table(["MiB", *(f">{name}" for name in names), ">error"], rows), "", notes("parameters", counts), notes("miss      ", filter(None, [run.miss]))]
+
+
+def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
+    measured = file.measured
+    if oom := measured.oom:
+        headline = text(f"OUT OF MEMORY in {oom.phase}, asking for {mib(oom.requested_mib)} MiB", "bold red")
+    else:
+        headline = text(f"MEASURED  {mib(measured.process_mib or measured.peak_allocated_mib)} MiB on {file.gpu}", "bold")
+    facts = measured.model_dump(exclude={"oom", "weight_breakdown"}, exclude_none=True)
+    facts |= {f"weights: {name}_mib": size for name, size in (measured.weight_breakdown or {}).items() if size}
+    facts |= {f"rank {rank} peak_allocated_mib": it.peak_allocated_mib for rank, it in enumerate(file.ranks)}
+    rows = [(name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value) for name, value in facts.items()]
+    parts = [headline, text(f"{file.model_id}: {file.config}"), "", table(["measured", ">"], rows)]
+    return Group(*parts, *(_one_run(compared, ("predicted", "measured")) if compared else ()))
+
+
+def show_calibration(result: Calibration) -> RenderableType:
+    def error(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}%"
+
+    rows = [(it.device, it.quantity, it.runs, error(it.before_pct), error(it.after_pct), it.decision) for it in result.findings]
+    saved = f"Written to {result.written_to}." if result.written_to else "Nothing was written."
+    return Group(
+        text(f"Calibrated from {result.runs:,} runs. Errors are on runs left out of the fit.", "bold"),
+        table(["GPU", "quantity", ">runs", ">before", ">fitted", "result"], rows),
+        "",
+        notes("duplicate", _some(result.duplicates)),
+        notes("outlier  ", _some(result.outliers)),
+        text(saved + (f" The one before is kept as {result.previous_kept_at}." if result.previous_kept_at else "")),
+    )
+
+
+def _some(lines: list[str], most: int = 20) -> list[str]:
+    return lines[:most] + [f"and {len(lines) - most:,} more; --json lists all"] * (len(lines) > most)
+
+
+def markdown_row(run: ComparedRun) -> str:
+    def cell(value: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", printable(value))
+
+    sizes = (mib(run.tiers[-1].predicted), mib(run.tiers[-1].measured)) if run.tiers else ("-", "out of memory")
+    cells = [*map(cell, (run.model_id, run.gpu, run.config)), *sizes, *(percent(run.error_pct[tier]) for tier in TIERS)]
+    return f"| {' | '.join(cells)} |"
+
+
+def as_markdown(comparison: Comparison) -> str:
+    summary = [f"- {tier}: mean {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in comparison.summary.items()]
+    return "\n".join([_MARKDOWN_HEADING, *map(markdown_row, comparison.runs), "", *summary, ""])
+
+
+def as_csv(comparison: Comparison) -> str:
+    columns = [f"{tier}_{what}" for tier in TIERS for what in ("predicted_mib", "measured_mib", "error_pct")]
+    rows = []
+    for run in comparison.runs:
+        found = {it.name: (it.predicted, it.measured, it.error_pct) for it in run.tiers}
+        figures = [value for tier in TIERS for value in found.get(tier, (None,) * 3)]
+        rows.append([run.source, run.model_id, run.gpu, run.config, *figures, run.miss])
+    return csv_text(["source", "model_id", "gpu", "config", *columns, "miss"], rows)
+
+
+def csv_text(headings: list[str], rows: Iterable[Iterable[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return "'" * printable(value).lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows([headings, *(map(cell, row) for row in rows)])
+    return buffer.getvalue()
