@@ -30,8 +30,7 @@ class Advisor:
             return None
 
     def levers(self, job: Job, answer: Estimate) -> list[Lever]:
-        half = "bf16" if self.estimator.device(job).gpu.capability >= (8, 0) else "fp16"
-        return list(levers(self.model, job, answer, half))
+        return list(levers(self.model, job, answer, self.estimator.device(job).gpu.half))
 
     def advise(self, job: Job, answer: Estimate) -> Advice:
         self._answers[job.model_dump_json()] = answer

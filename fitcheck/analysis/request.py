@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fitcheck.sources.gpus import choose_gpu
 from fitcheck.sources.models import find_model
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import RecipeReading
@@ -28,7 +29,7 @@ def resolve(model: str | Path | None, options: dict[str, Any], recipes: Sequence
         return Request(find_model(str(model)), job, [], fixed)
     from fitcheck.sources.recipes import combine, read_recipes
 
-    readings = read_recipes([Path(path) for path in recipes])
+    readings = read_recipes([Path(path) for path in recipes], choose_gpu(fixed.get("gpu"))[0].half)
     name = model or next((reading.model for reading in readings if reading.model), None)
     if name is None:
         raise FitcheckError(f"{recipes[0]} names no model. Give MODEL beside --recipe.")

@@ -89,7 +89,7 @@ def refuse_what_is_not_modelled(job: Job) -> None:
     others = [flag(name) for name in Job.model_fields if name not in _MODELLED and getattr(job, name) != getattr(usual, name)]
     values = {
         "--quant int8": job.quant == "int8",
-        "--kbit-prep trl": job.four_bit and job.kbit_prep == "trl",
+        f"--kbit-prep {job.kbit_prep}": job.four_bit and job.kbit_prep not in ("peft", "none"),
         f"--optimizer {job.optimizer}": job.optimizer not in ("adamw", "adamw-fused", "adam8bit", "sgd", "sgd-momentum"),
         "--optimizer-dtype": job.casts_optimizer_state,
     }

@@ -37,6 +37,11 @@ class Gpu(Spec):
         return (8, 0) if self.rocm else (int(major), int(minor))
 
     @property
+    def half(self) -> str:
+        """The 16-bit dtype to prefer."""
+        return "bf16" if self.capability >= (8, 0) else "fp16"
+
+    @property
     def context(self) -> float:
         """MiB that a process takes outside torch's allocator."""
         if self.context_mib is not None:

@@ -52,7 +52,7 @@ class Job(Options):
     quant: Quant = option("none", WEIGHTS, "Quantize with bitsandbytes while loading.")
     double_quant: bool = option(False, WEIGHTS, "Quantize the 4-bit scales too.")
     qlora: bool = option(False, WEIGHTS, "Short for nf4, bf16 and checkpointing.")
-    kbit_prep: Literal["peft", "trl", "none"] = option("peft", WEIGHTS, "What is upcast around quantized weights.")
+    kbit_prep: Literal["peft", "trl", "axolotl", "none"] = option("peft", WEIGHTS, "What is upcast around quantized weights.")
     dequantize: bool = option(False, WEIGHTS, "Unpack an already quantized checkpoint while loading.")
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")
     trust_remote_code: bool = option(False, WEIGHTS, "Allow the model's own Python code to run.")

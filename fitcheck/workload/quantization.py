@@ -40,7 +40,7 @@ def prepare_for_training(model: Any, job: Job, machine: Machine) -> None:
     peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if "auto_clear_cache" in inspect.signature(peft.prepare_model_for_kbit_training).parameters:
         machine.empty_cache()  # peft has just done so, if it saw a GPU.
-    if job.kbit_prep == "trl":
-        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
-            if module is not None:
-                module.to(DTYPES[job.precision])
+    if job.kbit_prep != "peft":  # TRL puts the embeddings and the head back; Axolotl the norms too.
+        norms = [module for name, module in model.named_modules() if "norm" in name and job.kbit_prep == "axolotl"]
+        for module in filter(None, (model.get_input_embeddings(), *norms, model.get_output_embeddings())):
+            module.to(DTYPES[job.precision])
