@@ -31,8 +31,5 @@ def calibrate(
     if not dry_run:
         kept = profiles.save_profile(result.profile, path)
         result.written_to, result.previous_kept_at = str(path), kept and str(kept)
-    if as_json:
-        output.show_json(result)
-    else:
-        output.show(show_calibration(result))
+    output.answer(result, show_calibration, as_json)
     return 0

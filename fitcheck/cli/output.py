@@ -3,10 +3,10 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fitcheck.spec.errors import FitcheckError
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from fitcheck.spec.estimate import Result
+
+
+Shown = TypeVar("Shown", bound="Result")
 
 
 def write(content: str) -> None:
@@ -32,13 +35,21 @@ def show(view: "RenderableType") -> None:
 
     console = Console(markup=False, highlight=False, emoji=False)
     with console.capture() as captured:
-        console.print(view)
+        console.print(view, crop=False)
     write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
 def show_json(answer: "Result | dict[str, Any]", **settings: Any) -> None:
     data = answer if isinstance(answer, dict) else answer.model_dump(mode="json", **settings)
     write(json.dumps(data, indent=1) + "\n")
+
+
+def answer(result: Shown, view: Callable[[Shown], "RenderableType"], as_json: bool, html: Path | None = None) -> None:
+    save_html(result, html)
+    if as_json:
+        show_json(result)
+    else:
+        show(view(result))
 
 
 def warn(lines: Iterable[str], label: str = "warning") -> None:

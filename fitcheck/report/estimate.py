@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.text import VERDICT_STYLES, flags, mib, notes, parameters, seconds, table, text
+from fitcheck.report.text import VERDICT_STYLES, card_line, flags, mib, notes, parameters, seconds, table, text
 from fitcheck.spec.estimate import Advice, Change, Estimate, Moment, RecipeReading, Verdict
 
 # Each component has its own glyph as well as its own colour, so the bar reads without colour.
 _MARKS = [("█", "blue"), ("▚", "cyan"), ("▓", "magenta"), ("▞", "green"), ("▒", "yellow"), ("░", "bright_black")]
 _LEVELS = "▁▂▃▄▅▆▇█"
 _WIDTH = 72
-_CHOSEN = {"given": "", "detected": " (found in this machine)", "default": " (the default; choose with --gpu)"}
 
 
 def headline(answer: Estimate) -> str:
@@ -29,7 +28,7 @@ def context_lines(answer: Estimate) -> dict[str, str]:
         "band": band + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else ""),
         "model": f"{answer.model_id} ({answer.model_origin}), {parameters(figures.total_params)} parameters, "
         f"{parameters(figures.trainable_params)} trained",
-        "GPU": answer.gpu.name + _CHOSEN[answer.gpu.chosen] + (f", calibrated by {answer.profile}" if answer.profile else ""),
+        "GPU": card_line(answer.gpu) + (f", calibrated by {answer.profile}" if answer.profile else ""),
         "job": answer.job.summary() + attention,
     }
     return lines | ({"engine": "formula"} if answer.engine == "formula" else {})
@@ -112,11 +111,14 @@ def _sparkline(timeline: list[Moment], width: int = 60) -> list[str]:
     return [line, labels.rstrip()]
 
 
+def room(answer: Estimate, advice: Advice) -> str:
+    batch = f"batch {advice.max_batch_size:,} at {answer.job.seq_len:,} tokens"
+    return f"up to {batch}, or {advice.max_seq_len:,} tokens at batch {answer.job.batch_size:,}"
+
+
 def show_advice(answer: Estimate, advice: Advice) -> RenderableType:
-    job = answer.job
     if answer.verdict is Verdict.FITS:
-        batch = f"batch {advice.max_batch_size:,} at {job.seq_len:,} tokens"
-        return notes("room   ", [f"up to {batch}, or {advice.max_seq_len:,} tokens at batch {job.batch_size:,}"])
+        return notes("room   ", [room(answer, advice)])
     changes = sorted([*advice.changes, *filter(None, [advice.combined])], key=lambda it: it.verdict is not Verdict.FITS)
     parts: list[RenderableType] = []
     for keeps, heading in ((True, "Changes that leave the training result the same"), (False, "Changes that alter it")):

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from fitcheck.spec.errors import flag
 from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.gpu import Card
 
 VERDICT_STYLES = {Verdict.FITS: "bold green", Verdict.TIGHT: "bold yellow", Verdict.OOM: "bold red"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -23,6 +24,16 @@ def printable(value: object) -> str:
 
 def text(value: object, style: str = "") -> Text:
     return value if isinstance(value, Text) else Text(printable(value), style)
+
+
+def unwrapped(value: object, style: str = "") -> Text:
+    """A line to be copied, which must not be broken."""
+    return Text(printable(value), style, no_wrap=True, overflow="ignore")
+
+
+def card_line(card: Card) -> str:
+    how = {"detected": " (found in this machine)", "default": " (the default; choose with --gpu)"}
+    return card.name + how.get(card.chosen, "")
 
 
 def mib(value: float | None) -> str:

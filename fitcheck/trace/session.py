@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch._C import DispatchKey
 
 import fitcheck.trace.kernels  # noqa: F401 - registers the rules
@@ -88,6 +89,7 @@ def _literals() -> Iterator[None]:
 
         return run
 
+    torch.utils._device._device_constructors()  # It caches torch's functions at first use, and must not cache ours.
     with swap(torch, "tensor", by_way_of_cpu(torch.tensor)), swap(torch, "as_tensor", by_way_of_cpu(torch.as_tensor)):
         yield
 

@@ -2,12 +2,13 @@
 
 import gc
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fitcheck.replay.tape import Tape
 from fitcheck.replay.unfold import NotPeriodic, unfold
-from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
@@ -29,28 +30,42 @@ STEPS = 3
 
 def trace(
     model: Model, job: Job, target: Target, *, serving: bool = False, skewed: bool = False, fold: bool = True,
-    scopes: Scopes | None = None,
+    scopes: Scopes | None = None, prepare: Callable[[Any], None] | None = None,
 ) -> Tape:  # fmt: skip
-    """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole."""
-    # These treat some layers unlike others, or size buffers by the whole model.
-    uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
+    """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole.
+
+    `prepare` gets the loaded model before the first step.
+    """
+
+    def attempt(machine: MetaMachine) -> Tape:
+        workload = (Generation if serving else Workload)(model, job, machine)
+        machine.recorder.skewed_routing = skewed
+        with tracing(workload, machine, fold_tokens=fold):
+            tape = _record(workload, machine, prepare)
+        if machine.fold:
+            tape.fold = machine.fold
+            folding.grow_joins(tape, machine.fold, machine.recorder.joins)
+            _check(tape)
+        return tape
+
     if not gc.isenabled():
         gc.collect()  # The model of the trace before.
+    # These treat some layers unlike others, or size buffers by the whole model.
+    uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
     with quiet(), naming_failures(model.id):
-        for may_fold in (True, False) if fold and not uneven else (False,):
-            recorder = Recorder(target, scopes)
-            recorder.skewed_routing = skewed
-            machine = MetaMachine(recorder, job, may_fold)
-            try:
-                return _record((Generation if serving else Workload)(model, job, machine), machine, fold)
-            except Exception as error:
-                if machine.fold is None or isinstance(error, Unsupported):
-                    raise
-    raise AssertionError("the whole model has no fold")
+        machine = MetaMachine(Recorder(target, scopes), job, may_fold=fold and not uneven)
+        try:
+            return attempt(machine)
+        except Exception as error:  # The layers did not repeat, or the model's code missed those that were cut.
+            if machine.fold is None or isinstance(error, FitcheckError):
+                raise
+        return attempt(MetaMachine(Recorder(target, scopes), job, may_fold=False))
 
 
-def _record(workload: Workload | Generation, machine: MetaMachine, fold_tokens: bool) -> Tape:
-    job, recorder, ledger = workload.job, machine.recorder, machine.ledger
+@contextmanager
+def tracing(workload: Workload | Generation, machine: MetaMachine, fold_tokens: bool = True) -> Iterator[None]:
+    """Everything that a workload needs in order to run on meta."""
+    job, recorder = workload.job, machine.recorder
     rows = 2 * max(job.batch_size, job.eval_batch_size or 0)
     recorder.values.most_integers = max(recorder.values.most_integers, 4 * rows * job.seq_len)
     modules = _model_modules(workload.blueprint)
@@ -61,21 +76,22 @@ def _record(workload: Workload | Generation, machine: MetaMachine, fold_tokens: 
         if job.fsdp:
             stack.enter_context(distributed.fake_cluster(recorder, job.num_gpus))
         stack.enter_context(recording(recorder, modules))
-        workload.load()
-        machine.offload_parameters(workload.model)
-        if job.parallel == "device-map" and job.num_gpus > 1:
-            device_map.connect(workload.base, recorder)
-        for _ in range(STEPS if isinstance(workload, Workload) else 2):
-            workload.step()
-            _label_state(workload, machine)
-        ledger.assumptions += workload.notes
-        _note_facts(workload, machine)
-        tape = ledger.close()
-    if machine.fold:
-        tape.fold = machine.fold
-        folding.grow_joins(tape, machine.fold, recorder.joins)
-        _check(tape)
-    return tape
+        yield
+
+
+def _record(workload: Workload | Generation, machine: MetaMachine, prepare: Callable[[Any], None] | None) -> Tape:
+    workload.load()
+    machine.offload_parameters(workload.model)
+    if "device_map" in machine.ledger.facts:
+        device_map.connect(workload.base, machine.recorder)
+    if prepare:
+        prepare(workload.base)
+    for _ in range(STEPS if isinstance(workload, Workload) else 2):
+        workload.step()
+        _label_state(workload, machine)
+    machine.ledger.assumptions += workload.notes
+    _note_facts(workload, machine)
+    return machine.ledger.close()
 
 
 def _check(tape: Tape) -> None:

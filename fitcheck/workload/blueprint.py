@@ -82,6 +82,8 @@ class Blueprint:
                     setattr(part, name, 0.0)
         for part in (config, config.get_text_config()):
             part.use_cache = self.use_cache
+        if self.task == "causal-lm" and getattr(config, "is_decoder", True) is False:
+            config.is_decoder = True  # An encoder's class, asked for as a language model.
         if self.task == "sequence-classification" and getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = 0  # Decoders refuse a batch without one.
         return config

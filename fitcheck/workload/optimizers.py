@@ -79,17 +79,24 @@ class Updater:
                 named[name] = nn.Parameter(parameter.detach().float())
                 self.masters.append((parameter, named[name]))
         self.updated = list(named.values())
+        self.shards: list[tuple[torch.Tensor, torch.Tensor]] = []
+        if job.parallel == "fsdp2" and job.optimizer.endswith(("8bit", "paged-adamw")):
+            # bitsandbytes knows no DTensor, so it gets each rank's shard, as torchao's 8-bit optimizers do.
+            named = {name: nn.Parameter(anatomy.local(parameter).detach()) for name, parameter in named.items()}
+            self.shards = list(zip(self.updated, named.values(), strict=True))
         self.optimizers = [ready] if ready is not None else _optimizers(named, job)
 
     def zero_grad(self) -> None:
         for parameter in self.trainable:
             parameter.grad = None
-        for _, master in self.masters:
-            master.grad = None
+        for _, stand_in in (*self.masters, *self.shards):
+            stand_in.grad = None
 
     def step(self, scaler: Any, clip: Callable[[Parameters], object] | None) -> None:
         for parameter, master in self.masters:
             master.grad = None if parameter.grad is None else parameter.grad.float()
+        for parameter, shard in self.shards:
+            shard.grad = None if parameter.grad is None else anatomy.local(parameter.grad)
         for optimizer in self.optimizers:
             scaler.unscale_(optimizer)
         if clip is not None:

@@ -20,6 +20,8 @@ class Fused(NamedTuple):
     reuses_inputs: bool = False
     """The gradients overwrite the saved inputs, or the incoming gradient."""
     flops: int = 0
+    backward_flops: int | None = None
+    """Twice the forward pass's, unless given."""
 
     def __call__(self, recorder: Recorder, *inputs: Tensor | None) -> Tensor:
         return _Function.apply(recorder, self, *(tensor for tensor in inputs if tensor is not None))
@@ -43,7 +45,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         fused, inputs = ctx.fused, ctx.saved_tensors[1:]
-        with ctx.recorder.kernel(f"{fused.name} backward", grad.dtype, 2 * fused.flops, 3 * inputs[0].nbytes):
+        with ctx.recorder.kernel(f"{fused.name} backward", grad.dtype, fused.backward_flops or 2 * fused.flops, 3 * inputs[0].nbytes):
             scratch = raw(fused.backward_bytes)
             grads = [
                 None if not needed else it.detach() if fused.reuses_inputs and not it.is_leaf else it.new_empty(it.shape)

@@ -1,0 +1,28 @@
+"""Benchmarks the local device, and keeps its rates in a profile."""
+
+from pathlib import Path
+
+from fitcheck.sources import profiles
+from fitcheck.sources.gpus import all_gpus
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.profile import DeviceProfile
+from fitcheck.spec.profiling import Benchmark, BenchSettings
+
+
+def benchmark(settings: BenchSettings, save_to: Path | None = None) -> Benchmark:
+    from fitcheck.profiling.bench import run_bench
+    from fitcheck.profiling.timing import open_device
+
+    probe = open_device(settings.device)
+    result = run_bench(settings, probe)
+    if save_to is None:
+        return result
+    if result.rates is None:
+        raise FitcheckError("--save needs matmul and elementwise timings in fp32. Drop --ops and --dtypes.")
+    profile, gpu = profiles.existing_profile(save_to), probe.gpu()
+    entry = profile.devices.setdefault(gpu.key if gpu else "cpu", DeviceProfile())
+    entry.rates, entry.time_factor = result.rates, 1  # A factor that was fitted to other rates no longer holds.
+    entry.gpu = gpu if gpu and gpu.key not in all_gpus() else None
+    profiles.save_profile(profile, save_to)
+    result.saved_to = str(save_to)
+    return result

@@ -1,0 +1,130 @@
+"""Says why a run ran out of memory."""
+
+import io
+from collections import Counter
+from typing import Any, BinaryIO
+
+from fitcheck.analysis import breakdown
+from fitcheck.analysis.estimator import Estimator
+from fitcheck.analysis.tapes import get_tape
+from fitcheck.replay.allocator import MIN_BLOCK, OWN_SEGMENT_FROM, round_up, segment_size
+from fitcheck.sources.oom_log import read_log
+from fitcheck.sources.snapshots import is_pickle, read_snapshot
+from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.base import MIB
+from fitcheck.spec.diagnosis import Diagnosis, MemoryReport
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.estimate import Share
+from fitcheck.spec.job import Job
+
+# Shares of the card: a request that is huge, and stranded or foreign memory that is worth blaming.
+_HUGE, _FRAGMENTED, _FOREIGN = 1 / 3, 0.05, 0.05
+_LARGEST_CONTEXT_MIB = 1800
+"""A context with its libraries and NCCL. What is missing beyond this belongs to somebody else."""
+_SMALLER = "Lower the batch (and accumulate), turn on checkpointing, or quantize; `fitcheck estimate --advise` gives each saving."
+
+
+def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = None) -> Diagnosis:
+    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+    if is_pickle(buffered.peek(2)):
+        report, holders = read_snapshot(buffered, name)
+        return _of_snapshot(report, holders)
+    report, count = read_log(buffered, name)
+    if report.capacity_mib is None and job:
+        report.capacity_mib = job[0].device(job[1]).gpu.capacity_mib
+    result = explain(report)
+    result.messages = count
+    if job:
+        _match_job(result, *job)
+    return result
+
+
+def explain(report: MemoryReport) -> Diagnosis:
+    requested, capacity, allocated = report.requested_mib or 0, report.capacity_mib, report.allocated_mib
+    if not capacity or (allocated is None and requested < _HUGE * capacity):
+        raise FitcheckError(f"the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to \"reserved\".")
+    allocated, free = allocated or 0, report.free_mib or 0
+    stranded = max(0, (report.reserved_mib or allocated) - allocated)
+    foreign, listed = _foreign(report)
+    missing = requested - free
+    suspects = {
+        "other_process": foreign * (foreign >= max(missing, _FOREIGN * capacity)),
+        "fragmentation": stranded * (stranded >= max(missing, _FRAGMENTED * capacity) and allocated < capacity),
+    }
+    cause = max(suspects, key=suspects.__getitem__)
+    if not suspects[cause] or missing < 0 < requested - _HUGE * capacity:
+        cause = "huge_tensor" if requested >= _HUGE * capacity else "too_big"
+    who = "Other processes hold" if listed else "Memory that nobody accounts for, most likely another process's, comes to"
+    explanation, remedies = {
+        "too_big": (f"Live tensors take {allocated:,.0f} MiB of {capacity:,.0f}, and {requested:,.0f} more were needed.", [_SMALLER]),
+        "fragmentation": (
+            f"{stranded:,.0f} MiB are reserved but unused, in pieces too small for the {requested:,.0f} MiB request.",
+            ["Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; not on Windows)."],
+        ),
+        "other_process": (
+            f"{who} {foreign:,.0f} MiB of {capacity:,.0f}, and only {max(missing, 0):,.0f} more were needed.",
+            ["Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. Check that each rank uses its own."],
+        ),
+        "huge_tensor": (
+            f"One tensor of {requested:,.0f} MiB was asked for, {requested / capacity:.0%} of the card.",
+            ["Look at the traceback's last line: usually attention scores or logits. Use fused attention, a fused loss or shorter inputs."],
+        ),
+    }[cause]
+    notes = {
+        f"expandable_segments will not help: {stranded:,.0f} MiB are reserved but unused.": cause != "fragmentation",
+        "More is allocated than the card has: Windows spills into system RAM before it fails, and slows down long before.": allocated > capacity,
+        "The card had room for the request. Another process may have just let go of it, or on Windows the page file is full.": missing < 0 and not report.allowed_mib,
+        f"The process is limited to {report.allowed_mib or 0:,.0f} MiB by a memory fraction.": report.allowed_mib,
+        f"CUDA graphs hold {report.private_pools_mib or 0:,.0f} MiB in private pools.": report.private_pools_mib,
+        f"Other processes also hold about {foreign:,.0f} MiB.": cause != "other_process" and foreign >= _FOREIGN * capacity,
+    }  # fmt: skip
+    figures: dict[str, Any] = report.model_dump() | {"cause": cause}
+    return Diagnosis(
+        **figures,
+        explanation=explanation,
+        remedies=remedies,
+        expandable_segments_helps=cause == "fragmentation",
+        notes=[note for note, applies in notes.items() if applies],
+    )
+
+
+def _foreign(report: MemoryReport) -> tuple[float, bool]:
+    """What others hold, and whether the message lists them. In a container it lists this process as one of them."""
+    reserved, listed = report.reserved_mib or report.allocated_mib or 0, sorted(report.processes_mib.values())
+    own = report.process_mib
+    if own is None and (own := next((size for size in listed if size >= reserved), None)) is not None:
+        listed.remove(own)
+    if report.free_mib is None or report.capacity_mib is None:
+        return sum(listed), bool(listed)
+    if own is None:
+        own = reserved + min(_LARGEST_CONTEXT_MIB, report.capacity_mib / 2)
+    return max(sum(listed), report.capacity_mib - report.free_mib - own), bool(listed)
+
+
+def _of_snapshot(report: MemoryReport, holders: list[Share]) -> Diagnosis:
+    reserved, allocated = report.reserved_mib or 0, report.allocated_mib or 0
+    if report.requested_mib is None or not reserved:
+        summary = f"No request failed. {allocated:,.0f} MiB are allocated, and {reserved - allocated:,.0f} more reserved but unused."
+        return Diagnosis(**report.model_dump(), cause=None, explanation=summary, tensors=holders)
+    result = explain(report.model_copy(update={"capacity_mib": reserved + (report.free_mib or 0)}))
+    result.notes.append("A snapshot does not record the card's size; the capacity here is what this process could use.")
+    return result.model_copy(update={"tensors": holders})
+
+
+def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
+    """The message gives the segment's size, to two decimals of its unit."""
+    if job.gpu is None and job.vram_mib is None:
+        job = job.but(vram_mib=max(1, round(result.capacity_mib or 1)))
+    answer, conf = estimator.estimate(job, detail=False), AllocConf.parse(job.alloc_conf)
+    result.notes.append(f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: {answer.verdict.words.lower()}.")
+    wanted = (result.requested_mib or 0) * MIB
+    if wanted <= conf.large_segment_bytes and segment_size(int(wanted), conf) == wanted < OWN_SEGMENT_FROM or wanted == conf.large_segment_bytes:
+        result.notes.append("The request is one of the allocator's standard segments: any small tensor could have asked for it.")
+        return
+    tape = get_tape(estimator.model, job, estimator.device(job).target, use_cache=estimator.use_cache)
+    tolerance = 0.00501 * (1024 if wanted >= 1024 * MIB else 1) * MIB
+    distinct = Counter(breakdown.on_device(tape.allocations))
+    matches = [it for it in distinct if abs(segment_size(round_up(it.nbytes, MIN_BLOCK), conf) - wanted) <= tolerance]
+    result.tensors = [it.model_copy(update={"mib": it.mib / it.count, "count": 1}) for it in breakdown.largest_tensors(tape, matches, job.batch_size)]
+    if not matches:
+        result.notes.append("No tensor of this job has that size, so the run differed from it: check its batch, length and dtype.")

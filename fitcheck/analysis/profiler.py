@@ -1,0 +1,111 @@
+"""Profiles an entry file, a module in memory or a transformers job."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from fitcheck.analysis import attribution, caveats, partition, search
+from fitcheck.analysis.estimator import Device, Estimator
+from fitcheck.analysis.step_time import Roofline, roofline, step_seconds
+from fitcheck.analysis.traced import from_tape
+from fitcheck.replay.player import count_live_bytes, replay
+from fitcheck.replay.tape import Tape
+from fitcheck.spec.base import MIB
+from fitcheck.spec.errors import FitcheckError, flag
+from fitcheck.spec.estimate import Estimate
+from fitcheck.spec.job import MOST_BATCHES_RUN, Job
+from fitcheck.spec.profile import DeviceProfile, Rates
+from fitcheck.spec.profiling import ModelProfile, ProfileSettings, RealRun
+from fitcheck.spec.target import CPU, Target
+
+if TYPE_CHECKING:
+    from fitcheck.profiling.subject import Subject
+
+_APPLY_TO_ANY_MODEL = {"gpu", "vram_mib", "alloc_conf", "batch_size"}
+_ANY_CARD = Roofline(Rates(tflops={"fp32": 20, "fp16": 100, "bf16": 100}, bandwidth_gb_s=800, launch_us=20))
+"""Where a card's rates are unknown, the solvers still need the blocks' times relative to each other."""
+
+
+class Profiler:
+    """With a subject, that is the model; without one, the estimator's model and the job are."""
+
+    def __init__(self, estimator: Estimator, job: Job, settings: ProfileSettings, subject: "Subject | None" = None) -> None:
+        if subject and (stray := job.given.keys() - _APPLY_TO_ANY_MODEL):
+            raise FitcheckError(f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it.")
+        if not subject and (settings.checkpoint_budget or settings.stages) and (job.num_gpus > 1 or job.sharded):
+            raise FitcheckError("the solvers work on the step of one GPU. Drop --num-gpus and --parallel.")
+        if not subject and settings.checkpoint_budget and job.grad_checkpoint:
+            raise FitcheckError("--checkpoint-budget chooses the checkpoints itself. Add --no-grad-checkpoint.")
+        self.estimator, self.job, self.settings, self.subject = estimator, job, settings, subject
+        self.device = estimator.device(job)
+        self.roofline = roofline(self.device.gpu, self.device.calibration) or _ANY_CARD
+
+    def trace(self, job: Job, target: Target, checkpointed: Sequence[str] = ()) -> Tape:
+        from fitcheck.profiling import tracing
+
+        if self.subject:
+            return tracing.trace_subject(self.subject, job.given.get("batch_size"), target, checkpointed)
+        return tracing.trace_job(self.estimator.model, job, target, checkpointed)
+
+    def profile(self) -> tuple[ModelProfile, Tape]:
+        settings, target = self.settings, self.device.target
+        caveats.refuse_what_the_card_cannot_run(self.job, self.device.gpu)
+        tape = self.trace(self.job, target)
+        if self.subject:
+            self.job = self.job.but(batch_size=tape.facts["batch_size"], seq_len=1)
+        answer = self._estimate(self.job, tape, detail=True)
+        result = ModelProfile(
+            **dict(answer),
+            modules=attribution.module_tree(tape),
+            operators=attribution.by_operator(tape),
+            lines=attribution.by_line(tape),
+            leaks=attribution.leaks(tape),
+        )
+        if settings.largest_batch:
+            best = search.largest_batch(self._asker(answer), self.job)
+            result.max_batch_size = best.job.batch_size if best else 0
+        if settings.checkpoint_budget:
+            result.checkpointing = partition.choose_checkpoints(
+                tape, lambda names: self.trace(self.job, target, names), settings.checkpoint_budget, self.roofline.seconds
+            )
+        if settings.stages:
+            result.stages = partition.split_into_stages(tape, settings.stages, settings.balance, self.roofline.seconds)
+        if settings.run:
+            result.run = self._run()
+        return result, tape
+
+    def _asker(self, known: Estimate) -> Callable[[Job], Estimate]:
+        def ask(job: Job) -> Estimate:
+            if job.batch_size == self.job.batch_size:
+                return known
+            if self.subject is None:
+                return self.estimator.estimate(job, detail=False)
+            return self._estimate(job, self.trace(job, self.device.target), detail=False)
+
+        return ask
+
+    def _estimate(self, job: Job, tape: Tape, detail: bool) -> Estimate:
+        figures = from_tape(tape, job, self.device, detail)
+        answer = self.estimator.envelope(job, self.device, "trace", figures)
+        if self.subject:  # What is said of a job's length and dtypes does not apply.
+            answer.assumptions = ["Every batch is like this one; nothing else uses the card.", *tape.assumptions]
+            answer.warnings = figures["warnings"]
+        return answer
+
+    def _run(self) -> RealRun:
+        from fitcheck.profiling import timing
+
+        probe, job = timing.open_device(self.settings.device), self.job
+        gpu = probe.gpu()
+        timed = timing.run_subject(self.subject, job.batch_size, probe) if self.subject else timing.run_job(self.estimator.model, job, probe)
+        tape = self.trace(job, Device(gpu).target if gpu else CPU)
+        known = self.estimator.profile.devices if self.estimator.profile else {}
+        return RealRun(
+            device=gpu.name if gpu else "cpu",
+            step_seconds=timed.step_seconds,
+            samples_per_second=job.batch_size * min(job.grad_accum, MOST_BATCHES_RUN) / timed.step_seconds,
+            settled=timed.settled,
+            peak_allocated_mib=timed.peak_bytes / MIB,
+            predicted_peak_mib=(replay(tape) if gpu else count_live_bytes(tape)).peak.peak_allocated / MIB,
+            predicted_step_seconds=step_seconds(tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceProfile())),
+            operators=timed.operators,
+        )

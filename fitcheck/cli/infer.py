@@ -1,0 +1,36 @@
+"""fitcheck infer"""
+
+from typing import Annotated
+
+import typer
+
+from fitcheck.analysis import infer as analysis
+from fitcheck.analysis.estimator import Estimator
+from fitcheck.cli import output
+from fitcheck.cli.options import AsJson, Given, NoCache, ProfilePath, takes
+from fitcheck.report.serving import show
+from fitcheck.sources.models import find_model
+from fitcheck.spec.serving import Serving
+
+
+@takes("options", Serving)
+def infer(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)],
+    *,
+    options: Given,
+    profile: ProfilePath = None,
+    no_cache: NoCache = False,
+    as_json: AsJson = False,
+) -> int:
+    """Predict what serving takes: weights, KV cache and concurrent requests.
+
+    fitcheck infer Qwen/Qwen3-8B --gpu 4090 --batch-size 4 --seq-len 8192
+
+    fitcheck infer Qwen/Qwen3-32B --runtime vllm --gpu h100 --tensor-parallel-size 2
+    """
+    serving = Serving.of(**options)
+    with output.working("Tracing the model"):
+        answer = analysis.infer(Estimator.of(find_model(model), profile, not no_cache), serving)
+    output.warn(answer.warnings if as_json else ())
+    output.answer(answer, show, as_json)
+    return answer.verdict.exit_code

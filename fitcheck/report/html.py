@@ -1,0 +1,97 @@
+"""One self-contained page for a result. It needs no network."""
+
+from importlib import resources
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fitcheck.report import charts, estimate, plan, profiling
+from fitcheck.report.text import flags, mib, percent, printable
+from fitcheck.spec.estimate import Estimate, Result
+from fitcheck.spec.plan import Plan
+from fitcheck.spec.profiling import ModelProfile
+from fitcheck.spec.run import TIERS, Comparison, RunFile
+from fitcheck.spec.version import __version__
+
+Page = dict[str, Any]
+
+
+def page(result: Result) -> str:
+    builders: list[tuple[type, Any]] = [(ModelProfile, _profile), (Estimate, _estimate), (Comparison, _comparison), (Plan, _plan), (RunFile, _run)]
+    content = next(build(result) for kind, build in builders if isinstance(result, kind))
+    environment = Environment(loader=PackageLoader("fitcheck.report"), autoescape=True, undefined=StrictUndefined)
+    library = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8") if content.get("charts") else ""
+    empty = {"verdict": None, "facts": {}, "warnings": [], "charts": [], "tables": [], "notes": []}
+    return environment.get_template("page.html").render(empty | content, library=library, version=__version__)
+
+
+def _table(title: str, headings: list[str], rows: Any) -> Page:
+    return {"title": title, "headings": headings, "rows": [[printable(cell) for cell in row] for row in rows]}
+
+
+def _estimate(answer: Estimate) -> Page:
+    figures, advice = answer.predicted, answer.advice
+    facts = estimate.context_lines(answer)
+    if advice and advice.max_batch_size:
+        facts["room"] = estimate.room(answer, advice)
+    changes = [*advice.changes, *filter(None, [advice.combined])] if advice else []
+    return {
+        "title": answer.model_id,
+        "verdict": answer.verdict,
+        "headline": estimate.headline(answer),
+        "facts": facts,
+        "warnings": [*answer.warnings, *(line for reading in answer.recipes for line in reading.warnings)],
+        "charts": [charts.timeline(answer), charts.bars("The peak, by module", answer.by_module)] if answer.timeline else [],
+        "tables": [
+            _table(f"At the peak, in {figures.peak_phase}", ["component", ">MiB"], [(name, mib(size)) for name, size in figures.components().items()]),
+            _table("Largest at the peak", ["tensors", ">MiB"], [(it.label, mib(it.mib)) for it in answer.largest_tensors]),
+            _table("Terms", ["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in answer.terms]),
+            _table("What to change", ["change", "options", ">needs MiB", "then", "cost"], [(it.title, flags(it.options), mib(it.process_mib), it.verdict.words.lower(), it.cost) for it in changes]),
+        ],
+        "notes": answer.assumptions,
+    }
+
+
+def _profile(result: ModelProfile) -> Page:
+    content = _estimate(result) | {"facts": profiling.context_lines(result)}
+    headings = profiling.COST_HEADINGS
+    tree = [(profiling.tree_label(row).replace(" ", "\u2003"), *profiling.cost_cells(row), row.line) for row in result.modules]
+    content["tables"] += [
+        _table("Modules (MiB and FLOPs)", ["module", *headings, "line"], tree),
+        _table("Lines", ["line", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.lines]),
+        _table("Operators", ["operator", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.operators]),
+        _table("Tensors that survive each step", ["made at", "operator", ">bytes a step"], [(it.line, it.op, it.bytes_per_step) for it in result.leaks]),
+    ]
+    return content
+
+
+def _comparison(result: Comparison) -> Page:
+    runs = [(run.model_id, run.config, *(percent(run.error_pct[tier]) for tier in TIERS), run.miss or "") for run in result.runs]
+    spots = [(it.name, f"{it.predicted:,.2f}", f"{it.measured:,.2f}", percent(it.error_pct)) for it in result.runs[0].spot_checks]
+    return {
+        "title": "Comparison",
+        "headline": f"{len(result.runs):,} {'run' if len(result.runs) == 1 else 'runs'} against {result.baseline or 'the prediction'}",
+        "facts": {tier: f"mean error {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in result.summary.items()},
+        "warnings": result.skipped,
+        "charts": [charts.predicted_against_measured(result)],
+        "tables": [
+            _table("Runs", ["model", "job", *(f">{tier}" for tier in TIERS), "miss"], runs),
+            _table("Spot checks", ["", ">predicted", ">measured", ">error"], spots if len(result.runs) == 1 else []),
+        ],
+    }
+
+
+def _plan(result: Plan) -> Page:
+    commands = [(number, it.command, "; ".join(it.recipe_lines)) for number, it in enumerate(result.choices, 1)]
+    return {
+        "title": result.model_id,
+        "headline": plan.headline(result),
+        "warnings": result.notes,
+        "charts": [charts.fit_map(result.map)] if result.map else [],
+        "tables": [_table("Settings", *plan.columns(result)), _table("Commands", ["", "command", ""], commands)],
+    }
+
+
+def _run(file: RunFile) -> Page:
+    facts = file.measured.model_dump(exclude_none=True, exclude={"weight_breakdown"})
+    return {"title": file.model_id, "headline": f"{file.model_id} on {file.gpu}: {file.config}", "tables": [_table("Measured", ["", ">"], facts.items())]}

@@ -1,0 +1,64 @@
+"""A plan: what fits, how to run it, and the map."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+
+from fitcheck.report.text import VERDICT_STYLES, flags, mib, notes, table, text, unwrapped
+from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.plan import Cell, Plan
+
+CELL_WORDS = {Verdict.FITS: "fits", Verdict.TIGHT: "tight", Verdict.OOM: "·"}
+
+
+def add_commands(plan: Plan, model: object, recipes: Sequence[object], profile: object) -> Plan:
+    name = [] if model is None else [f"./{model}" if str(model).startswith("-") else str(model)]
+    start = shlex.join(["fitcheck", "estimate", *name, *(word for path in recipes for word in ("--recipe", str(path)))])
+    for choice in plan.choices:
+        choice.command = f"{start} {flags(choice.options | {'profile': profile})}".strip()
+    return plan
+
+
+def headline(plan: Plan) -> str:
+    where = "" if plan.search == "gpu" else f" on {plan.gpu.name}"
+    order = {"settings": ", fastest first", "gpu": ", smallest first"}.get(plan.search, "")
+    return f"What fits for {plan.model_id}{where}{order}" if plan.choices else f"Nothing fits for {plan.model_id}{where}"
+
+
+def columns(plan: Plan) -> tuple[list[str], list[list[str]]]:
+    headings = ["", "setting", ">batch", ">length", ">MiB", ">tokens/s"]
+    headings += [f">{name}" for name in ("hours", "cost") if any(getattr(it, name) is not None for it in plan.choices)]
+    rows = [
+        [str(number), it.title, f"{it.job.batch_size:,}", f"{it.job.seq_len:,}", mib(it.process_mib), mib(it.tokens_per_second), mib(it.hours), mib(it.cost)]
+        for number, it in enumerate(plan.choices, 1)
+    ]
+    return headings, [row[: len(headings)] for row in rows]
+
+
+def show(plan: Plan) -> RenderableType:
+    return Group(*_sections(plan))
+
+
+def _sections(plan: Plan) -> Iterator[RenderableType]:
+    yield text(headline(plan), "bold")
+    if plan.choices:
+        yield table(*columns(plan))
+        yield text("Each is confirmed by its own trace. Speeds are rough: often 20% off.", "dim")
+    for number, choice in enumerate(plan.choices, 1):
+        yield ""
+        yield text(f"# {number}: {choice.title}", "dim")
+        yield unwrapped(choice.command, "cyan")
+        yield notes("in the recipe", choice.recipe_lines)
+    if plan.map:
+        yield ""
+        yield _map(plan.map)
+        yield text("The map is for the first setting, with every layer checkpointed if any is.", "dim")
+    yield notes("note", plan.notes)
+
+
+def _map(cells: list[Cell]) -> RenderableType:
+    batches, lengths = sorted({it.batch_size for it in cells}), sorted({it.seq_len for it in cells})
+    words = {(it.seq_len, it.batch_size): text(CELL_WORDS[it.verdict], VERDICT_STYLES[it.verdict]) for it in cells}
+    rows = [(f"{length:,}", *(words.get((length, batch), "") for batch in batches)) for length in lengths]
+    return table([">length \\ batch", *(f">{batch}" for batch in batches)], rows)

@@ -1,0 +1,48 @@
+"""cuDNN's recurrent layers and convolutions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.rules import body, composite
+from fitcheck.trace.standins.fused import Fused
+
+
+def _note_workspaces(recorder: Recorder) -> None:
+    recorder.ledger.assumptions.append("cuDNN chooses its own workspaces, which a trace cannot know: the band is wider.")
+    recorder.ledger.facts["unmeasured"] = True
+
+
+@body("aten.convolution")
+def convolution(recorder: Recorder, *arguments: Any) -> Any:
+    """cuDNN falls back to an algorithm with less workspace when memory is short, so none is counted."""
+    if arguments[-1] == 1:  # Depthwise convolutions have a kernel of torch's own.
+        _note_workspaces(recorder)
+    return NotImplemented
+
+
+@composite("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
+def recurrent(
+    recorder: Recorder, inputs: Tensor, state: Any, weights: list[Tensor], has_biases: bool, layers: int, dropout: float,
+    train: bool, bidirectional: bool, batch_first: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """One kernel for all steps. Its reserve holds each step's gates and states, and its workspace their gradients."""
+    _note_workspaces(recorder)
+    states = state if isinstance(state, list | tuple) else [state]
+    tokens, directions = inputs.shape[0] * inputs.shape[1], 1 + bidirectional
+    gates = tokens * directions * len(weights[0]) * inputs.itemsize
+    reserve = layers * (gates + tokens * directions * sum(it.shape[-1] for it in states) * inputs.itemsize)
+    flops = 2 * tokens * sum(weight.numel() for weight in weights if weight.ndim == 2)
+    # The first step's state needs no gradient, nor do the inputs of a first layer that is given data.
+    of_state = weights[1 :: len(weights) // layers // directions]
+    unneeded = 2 * states[0].shape[1] * sum(it.numel() for it in of_state) * (not states[0].requires_grad)
+    unneeded += 2 * tokens * directions * weights[0].numel() * (not inputs.requires_grad)
+
+    def output() -> Tensor:
+        shape = (*inputs.shape[:2], directions * states[0].shape[-1])
+        return inputs.new_empty(shape[1], shape[0], shape[2]).transpose(0, 1) if batch_first else inputs.new_empty(shape)
+
+    kernel = Fused("cudnn_rnn", output, reserve * train, gates, gates * layers, flops=flops, backward_flops=2 * flops - unneeded)
+    result = kernel(recorder, inputs, *weights)
+    return result, *(result[0, 0, 0].expand(it.shape).clone() for it in states)
