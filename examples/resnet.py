@@ -14,7 +14,9 @@ class Bottleneck(nn.Module):
         self.reduce, self.reduce_norm = conv_norm(inputs, width, 1)
         self.mix, self.mix_norm = conv_norm(width, width, 3, stride)
         self.expand, self.expand_norm = conv_norm(width, 4 * width, 1)
-        self.shortcut = nn.Sequential(*conv_norm(inputs, 4 * width, 1, stride)) if inputs != 4 * width else nn.Identity()
+        self.shortcut = (
+            nn.Sequential(*conv_norm(inputs, 4 * width, 1, stride)) if inputs != 4 * width else nn.Identity()
+        )
 
     def forward(self, x):
         y = self.reduce_norm(self.reduce(x)).relu_()

@@ -46,11 +46,20 @@ def estimate(
     return answer
 
 
-def plan(model: PathLike | None = None, *, recipe: Recipes = (), profile: PathLike | None = None, cache: bool = True, **options: Any) -> Plan:
+def plan(
+    model: PathLike | None = None,
+    *,
+    recipe: Recipes = (),
+    profile: PathLike | None = None,
+    cache: bool = True,
+    **options: Any,
+) -> Plan:
     """Search for the settings, sizes or cards that fit."""
     settings = _take(PlanSettings, options)
     request = resolve(model, options, _several(recipe))
-    return add_commands(Planner(Estimator.of(request.model, profile, cache), request, settings).plan(), model, _several(recipe), profile)
+    return add_commands(
+        Planner(Estimator.of(request.model, profile, cache), request, settings).plan(), model, _several(recipe), profile
+    )
 
 
 def infer(model: PathLike, *, profile: PathLike | None = None, cache: bool = True, **options: Any) -> ServingEstimate:
@@ -83,8 +92,14 @@ def profile(
     settings, job = _take(ProfileSettings, options), Job.of(**options)
     if isinstance(model, str | Path) and not str(model).endswith(".py"):
         return Profiler(Estimator.of(find_model(str(model)), profile), job, settings).profile()[0]
-    own = subject.from_file(Path(model)) if isinstance(model, str | Path) else subject.from_module(model, inputs, iteration)
-    return Profiler(Estimator.of(Model(id=own.name, origin=OWN_CODE, config={}), profile), job, settings, own).profile()[0]
+    own = (
+        subject.from_file(Path(model))
+        if isinstance(model, str | Path)
+        else subject.from_module(model, inputs, iteration)
+    )
+    return Profiler(
+        Estimator.of(Model(id=own.name, origin=OWN_CODE, config={}), profile), job, settings, own
+    ).profile()[0]
 
 
 def save_html(result: Result, path: PathLike) -> None:

@@ -60,7 +60,11 @@ class Advisor:
         if answer.predicted.after_load_allocated_mib > answer.gpu.capacity_mib:
             return []
         found = search.largest(self.ask, job, "seq_len", search.lengths(job.seq_len))
-        return [Lever("shorter sequences", {"seq_len": found.job.seq_len}, "longer samples are cut", False)] if found else []
+        return (
+            [Lever("shorter sequences", {"seq_len": found.job.seq_len}, "longer samples are cut", False)]
+            if found
+            else []
+        )
 
     def _combined(self, job: Job, answer: Estimate) -> Change | None:
         """Adds the gentlest changes one by one until the job fits, then drops those that it can do without."""
@@ -69,7 +73,12 @@ class Advisor:
         now = answer
         while now.verdict is not Verdict.FITS:
             current = job.but(**_merged(chosen))
-            smallest = Lever("batch 1 with accumulation", {"batch_size": 1, "grad_accum": job.grad_accum * job.batch_size}, "a less busy GPU", True)
+            smallest = Lever(
+                "batch 1 with accumulation",
+                {"batch_size": 1, "grad_accum": job.grad_accum * job.batch_size},
+                "a less busy GPU",
+                True,
+            )
             offered = [smallest] * (current.batch_size > 1) + self.levers(current, now)
             lever = next((it for it in offered if it.title not in passed), None)
             if lever is None:
@@ -85,7 +94,9 @@ class Advisor:
         if len(chosen) == 1:
             return None
         costs = "; ".join(it.cost for it in chosen if it.cost != "none")
-        together = Lever(" + ".join(it.title for it in chosen), _merged(chosen), costs, all(it.keeps_result for it in chosen))
+        together = Lever(
+            " + ".join(it.title for it in chosen), _merged(chosen), costs, all(it.keeps_result for it in chosen)
+        )
         return _change(together, answer, now)
 
 

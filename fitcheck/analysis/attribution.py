@@ -13,7 +13,9 @@ Names = Callable[[Allocation | Op], Iterable[str]]
 def last_step(tape: Tape) -> tuple[int, int, int]:
     """Where it begins, where its backward pass does, and where that ends."""
     start, end = tape.positions("step")[-1], len(tape.events)
-    backward, optimizer = (next((at for at in reversed(tape.positions(label)) if at >= start), end) for label in ("backward", "optimizer"))
+    backward, optimizer = (
+        next((at for at in reversed(tape.positions(label)) if at >= start), end) for label in ("backward", "optimizer")
+    )
     return start, backward, optimizer
 
 
@@ -61,26 +63,42 @@ def module_tree(tape: Tape) -> list[Cost]:
 
     found = costs(tape, ancestors)
     lines = {without_indices(op.module): op.line for op in reversed(tape.ops) if op.phase == "forward"}
-    order = {name: index for index, name in enumerate(dict.fromkeys([*(name for op in tape.ops for name in ancestors(op)), *found]))}
+    order = {
+        name: index
+        for index, name in enumerate(dict.fromkeys([*(name for op in tape.ops for name in ancestors(op)), *found]))
+    }
     for name, row in found.items():
         row.repeats, row.depth, row.line = len(instances[name]), name.count(".") + bool(name), lines.get(name, "")
-    return sorted(found.values(), key=lambda row: [order[".".join(row.name.split(".")[:end])] for end in range(row.depth + 1)])
+    return sorted(
+        found.values(), key=lambda row: [order[".".join(row.name.split(".")[:end])] for end in range(row.depth + 1)]
+    )
 
 
 def by_operator(tape: Tape) -> list[Cost]:
     found = costs(tape, lambda item: [item.name] if isinstance(item, Op) else [item.op] * (item.kind == "activation"))
-    return sorted(found.values(), key=lambda row: (-row.forward_flops - row.backward_flops, -row.saved_mib, -row.temporary_mib))
+    return sorted(
+        found.values(), key=lambda row: (-row.forward_flops - row.backward_flops, -row.saved_mib, -row.temporary_mib)
+    )
 
 
 def by_line(tape: Tape) -> list[Cost]:
-    return sorted(costs(tape, lambda item: filter(None, [item.line])).values(), key=lambda row: -row.weight_mib - row.saved_mib)
+    return sorted(
+        costs(tape, lambda item: filter(None, [item.line])).values(), key=lambda row: -row.weight_mib - row.saved_mib
+    )
 
 
 def leaks(tape: Tape) -> list[Leak]:
     """What there is more of after the last step than after the one before."""
-    before, after = (Counter(it._replace(kind="") for it in tape.live_at(at)) for at in (tape.positions("step")[-1], len(tape.events)))
+    before, after = (
+        Counter(it._replace(kind="") for it in tape.live_at(at))
+        for at in (tape.positions("step")[-1], len(tape.events))
+    )
     grown = [
         Leak(line=it.line, op=it.op, shape=list(it.shape), count_per_step=count, bytes_per_step=count * it.nbytes)
         for it, count in (after - before).items()
     ]
-    return sorted(grown, key=lambda leak: -leak.bytes_per_step) if sum(it.nbytes for it in after.elements()) > sum(it.nbytes for it in before.elements()) else []
+    return (
+        sorted(grown, key=lambda leak: -leak.bytes_per_step)
+        if sum(it.nbytes for it in after.elements()) > sum(it.nbytes for it in before.elements())
+        else []
+    )

@@ -70,7 +70,9 @@ def shares(live: list[Allocation], name_of: Callable[[Allocation], str], most: i
         counts[name] += 1
     ranked = [Share(name=name, mib=nbytes / MIB, count=counts[name]) for name, nbytes in sizes.most_common()]
     rest = ranked[most:]
-    return ranked[:most] + [Share(name="the rest", mib=sum(it.mib for it in rest), count=sum(it.count for it in rest))] * bool(rest)
+    return ranked[:most] + [
+        Share(name="the rest", mib=sum(it.mib for it in rest), count=sum(it.count for it in rest))
+    ] * bool(rest)
 
 
 def module_name(it: Allocation) -> str:
@@ -78,7 +80,9 @@ def module_name(it: Allocation) -> str:
 
 
 def kind_name(it: Allocation) -> str:
-    return f"{COMPONENTS.get(it.kind, it.kind)}, {it.dtype}" + (f", from {it.op.strip('_')}" if it.kind == "activation" else "")
+    return f"{COMPONENTS.get(it.kind, it.kind)}, {it.dtype}" + (
+        f", from {it.op.strip('_')}" if it.kind == "activation" else ""
+    )
 
 
 def timeline(tape: Tape, played: Replay) -> list[Moment]:

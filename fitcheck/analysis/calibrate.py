@@ -52,7 +52,16 @@ def calibrate(runs: list[Run], skipped: list[str], profile: Profile, use_cache: 
         samples = _without_outliers(samples, quantity, result)
         learn = {"context": _learn_context, "step time": _learn_time}.get(quantity, _learn_layout)
         before, after, decision = learn(samples, profile.devices[device], quantity)
-        result.findings.append(Finding(device=device, quantity=quantity, runs=len(samples), before_pct=before, after_pct=after, decision=decision))
+        result.findings.append(
+            Finding(
+                device=device,
+                quantity=quantity,
+                runs=len(samples),
+                before_pct=before,
+                after_pct=after,
+                decision=decision,
+            )
+        )
     return result
 
 
@@ -69,7 +78,9 @@ def _distinct(runs: list[Run], result: Calibration) -> list[Run]:
 def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tuple[str, str], list[Sample]]:
     groups = defaultdict(list)
     rates = {key: DeviceProfile(rates=it.rates) for key, it in result.profile.devices.items()}
-    for run, (predicted, _) in predicted_runs(runs, result.skipped, Predictor(Profile(devices=rates), use_cache=use_cache)):
+    for run, (predicted, _) in predicted_runs(
+        runs, result.skipped, Predictor(Profile(devices=rates), use_cache=use_cache)
+    ):
         measured, job, gpu = run.file.measured, run.job, run.gpu()
         if gpu is None or measured.peak_allocated_mib is None or run.file.mode != "train":
             result.skipped.append(f"{run.source}: only completed training runs on a GPU show its overheads.")
@@ -89,7 +100,9 @@ def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tupl
         dynamic = predicted["peak_reserved_mib"] - predicted["after_load_allocated_mib"]
         for quantity, (expected, real) in pairs.items():
             if expected and real:
-                groups[gpu.key, quantity].append(Sample(run.source, run.file.model_id + job.summary(), job.seq_len, expected, real, dynamic))
+                groups[gpu.key, quantity].append(
+                    Sample(run.source, run.file.model_id + job.summary(), job.seq_len, expected, real, dynamic)
+                )
     return groups
 
 
@@ -101,13 +114,17 @@ def _without_outliers(samples: list[Sample], quantity: str, result: Calibration)
     kept = []
     for it in samples:
         if abs(math.log(it.ratio) - middle) > max(_OUTLIER_FLOOR, _OUTLIER_DEVIATIONS * 1.4826 * spread):
-            result.outliers.append(f"{it.source}: {quantity} is {it.measured:,.5g} where {it.predicted:,.5g} was predicted.")
+            result.outliers.append(
+                f"{it.source}: {quantity} is {it.measured:,.5g} where {it.predicted:,.5g} was predicted."
+            )
         else:
             kept.append(it)
     return kept
 
 
-def _held_out(samples: list[Sample], fit: Callable[[list[Sample]], Fit], apply: Callable[[Fit, Sample], float]) -> list[float] | None:
+def _held_out(
+    samples: list[Sample], fit: Callable[[list[Sample]], Fit], apply: Callable[[Fit, Sample], float]
+) -> list[float] | None:
     """Each sample's prediction by a fit that never saw its job, or None with too few jobs."""
     jobs = {job: index % _MOST_FOLDS for index, job in enumerate(sorted({it.job for it in samples}))}
     if len(jobs) < FEWEST_JOBS:
@@ -127,6 +144,7 @@ _TOO_FEW, _NO_BETTER = f"default kept: fewer than {FEWEST_JOBS} distinct jobs", 
 
 def _learn_context(samples: list[Sample], profile: DeviceProfile, _: str) -> Outcome:
     """The context is read directly, so one run is enough to know it."""
+
     def fit(some: list[Sample]) -> float:
         return median(it.measured for it in some)
 
@@ -157,13 +175,18 @@ def _sloped(samples: list[Sample]) -> KernelFit:
     lengths = [it.seq_len for it in samples]
     if len(set(lengths)) < 2:
         return _constant(samples)
-    slope, intercept = linear_regression([math.log2(n / REFERENCE_SEQ_LEN) for n in lengths], [100 * (it.ratio - 1) for it in samples])
+    slope, intercept = linear_regression(
+        [math.log2(n / REFERENCE_SEQ_LEN) for n in lengths], [100 * (it.ratio - 1) for it in samples]
+    )
     return KernelFit(residual_pct=max(-99, intercept), slope_pct=slope, seq_len_range=(min(lengths), max(lengths)))
 
 
 def _learn_layout(samples: list[Sample], profile: DeviceProfile, kernel: str) -> Outcome:
     before = _error(samples)
-    may_slope = len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE and len({it.seq_len for it in samples}) >= FEWEST_LENGTHS_FOR_A_SLOPE
+    may_slope = (
+        len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE
+        and len({it.seq_len for it in samples}) >= FEWEST_LENGTHS_FOR_A_SLOPE
+    )
     best, best_error, best_guesses, tried = KernelFit(), before, [it.predicted for it in samples], []
     for fit in (_constant, _sloped)[: 1 + may_slope]:
         guesses = _held_out(samples, fit, lambda found, it: it.predicted * (1 + found.residual(it.seq_len)))
@@ -174,7 +197,9 @@ def _learn_layout(samples: list[Sample], profile: DeviceProfile, kernel: str) ->
             best, best_error, best_guesses = fit(samples), tried[-1], guesses
     best.runs = len(samples)
     if len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE:  # The worst shortfall on a run that was left out.
-        best.band_pct = 100 * max(0, *((it.measured - guess) / max(1, it.dynamic) for it, guess in zip(samples, best_guesses, strict=True)))
+        best.band_pct = 100 * max(
+            0, *((it.measured - guess) / max(1, it.dynamic) for it, guess in zip(samples, best_guesses, strict=True))
+        )
     profile.kernels[kernel] = best
     words = [
         f"{best.residual_pct:+.1f}%" if best_error < before else _NO_BETTER,
@@ -182,4 +207,8 @@ def _learn_layout(samples: list[Sample], profile: DeviceProfile, kernel: str) ->
         not may_slope and "too few points for a slope",
         best.band_pct is not None and f"band {best.band_pct:.1f}%",
     ]
-    return before, best_error if best_error < before else min(tried), "; ".join(word for word in words if isinstance(word, str))
+    return (
+        before,
+        best_error if best_error < before else min(tried),
+        "; ".join(word for word in words if isinstance(word, str)),
+    )

@@ -16,7 +16,9 @@ def refuse_what_the_card_cannot_run(job: Job, gpu: Gpu) -> None:
     if job.attn_impl == "flash_attention_2":
         raise Unsupported(f"FlashAttention-2 needs Ampere or newer, and {card}. Use --attn-impl sdpa.")
     if job.sdpa_backend in ("flash", "cudnn"):
-        raise Unsupported(f"SDPA's {job.sdpa_backend} backend needs Ampere or newer, and {card}. Use --sdpa-backend auto.")
+        raise Unsupported(
+            f"SDPA's {job.sdpa_backend} backend needs Ampere or newer, and {card}. Use --sdpa-backend auto."
+        )
     if job.quant == "int8" and gpu.capability < (7, 5):
         raise Unsupported(f"bitsandbytes' int8 needs Turing or newer, and {card}. Use --quant nf4.")
 

@@ -45,11 +45,18 @@ def by_formula(model: Model, job: Job, device: "Device") -> dict[str, Any]:
     counts = {"total_params": form.total_params, "trainable_params": form.trainable_params}
     return {
         "verdict": Verdict.FITS if high <= capacity else Verdict.OOM if low > capacity else Verdict.TIGHT,
-        "predicted": {name: nbytes / MIB for name, nbytes in sizes.items()} | counts | {"peak_phase": form.peak.phase, "attention": form.attention},
+        "predicted": {name: nbytes / MIB for name, nbytes in sizes.items()}
+        | counts
+        | {"peak_phase": form.peak.phase, "attention": form.attention},
         "assumptions": [
             "--seq-len is the longest batch, not the typical one; nothing else uses the card.",
             f"The peak is {form.peak.name}. A formula cannot see fragmentation, so the band is wide: --engine trace can.",
         ],
-        "warnings": ["SDPA falls to its math backend here, which is quadratic in length."] * (form.attention == "sdpa math" and job.sdpa_backend == "auto"),
-        "terms": [Term(name=part.name, working=part.working, mib=part.nbytes / MIB) for part in (*form.resident, *form.peak.parts) if part.nbytes],
+        "warnings": ["SDPA falls to its math backend here, which is quadratic in length."]
+        * (form.attention == "sdpa math" and job.sdpa_backend == "auto"),
+        "terms": [
+            Term(name=part.name, working=part.working, mib=part.nbytes / MIB)
+            for part in (*form.resident, *form.peak.parts)
+            if part.nbytes
+        ],
     }

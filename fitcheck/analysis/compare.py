@@ -43,7 +43,9 @@ class Predictor:
 
     def predict(self, run: Run) -> tuple[Figures, Verdict | None]:
         job, gpu = run.job, run.gpu()
-        key = json.dumps([run.file.full_config or run.file.model_id, run.file.mode, job.model_dump(), gpu and gpu.model_dump()])
+        key = json.dumps(
+            [run.file.full_config or run.file.model_id, run.file.mode, job.model_dump(), gpu and gpu.model_dump()]
+        )
         if key not in self._known:
             self._known[key] = self._predict(run)
         return self._known[key]
@@ -55,7 +57,9 @@ class Predictor:
         if gpu is None:
             tape = get_tape(model, job, CPU, use_cache=self.use_cache, serving=serving)
             figures = on_cpu(tape, job, calibration or DeviceProfile()).model_dump()
-            return figures | dict.fromkeys(("peak_reserved_mib", "process_mib", "process_low_mib", "process_high_mib")), None
+            return figures | dict.fromkeys(
+                ("peak_reserved_mib", "process_mib", "process_low_mib", "process_high_mib")
+            ), None
         estimator, device = Estimator(model, self.use_cache, serving=serving), Device(gpu, profile=calibration)
         answer = estimator.estimate(job, self.engine, detail=False, device=device)
         return answer.predicted.model_dump(), answer.verdict
@@ -66,7 +70,9 @@ def compare(runs: list[Run], skipped: list[str], predictor: Predictor) -> Compar
     return Comparison(runs=compared, summary=summarize(compared), skipped=skipped)
 
 
-def predicted_runs(runs: list[Run], skipped: list[str], predictor: Predictor) -> Iterator[tuple[Run, tuple[Figures, Verdict | None]]]:
+def predicted_runs(
+    runs: list[Run], skipped: list[str], predictor: Predictor
+) -> Iterator[tuple[Run, tuple[Figures, Verdict | None]]]:
     """A run that cannot be predicted is added to `skipped`, unless none can."""
     failures = 0
     for run in runs:
@@ -89,10 +95,19 @@ def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) 
         compared.append(_compared(run, _as_measured(run.file.measured), baseline.file.measured))
         compared[-1].verdict_wrong = run.file.measured.oom is not None and baseline.file.measured.oom is None
         before, after = (
-            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | it.job.model_dump() for it in (baseline, run)
+            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | it.job.model_dump()
+            for it in (baseline, run)
         )
-        changed += [f"{name}: {before.get(name)} to {value}" for name, value in after.items() if before.get(name) != value]
-    return Comparison(runs=compared, summary=summarize(compared), skipped=skipped, baseline=baseline.source, changed=list(dict.fromkeys(changed)))
+        changed += [
+            f"{name}: {before.get(name)} to {value}" for name, value in after.items() if before.get(name) != value
+        ]
+    return Comparison(
+        runs=compared,
+        summary=summarize(compared),
+        skipped=skipped,
+        baseline=baseline.source,
+        changed=list(dict.fromkeys(changed)),
+    )
 
 
 def compare_run(run: Run, predicted: Figures, verdict: Verdict | None) -> ComparedRun:
@@ -113,7 +128,11 @@ def compare_run(run: Run, predicted: Figures, verdict: Verdict | None) -> Compar
 
 def summarize(runs: list[ComparedRun]) -> dict[str, TierSummary]:
     errors = {tier: [abs(error) for run in runs if (error := run.error_pct[tier]) is not None] for tier in TIERS}
-    return {tier: TierSummary(mean_abs_pct=fmean(found), worst_pct=max(found), runs=len(found)) for tier, found in errors.items() if found}
+    return {
+        tier: TierSummary(mean_abs_pct=fmean(found), worst_pct=max(found), runs=len(found))
+        for tier, found in errors.items()
+        if found
+    }
 
 
 def _as_measured(measured: Measurement) -> Figures:
@@ -126,13 +145,20 @@ def _compared(run: Run, figures: Figures, measured: Measurement) -> ComparedRun:
 
     def checks(fields: dict[str, str]) -> list[Check]:
         return [
-            Check(name=name, predicted=figures[field], measured=truth[field], error_pct=100 * (figures[field] / truth[field] - 1))
+            Check(
+                name=name,
+                predicted=figures[field],
+                measured=truth[field],
+                error_pct=100 * (figures[field] / truth[field] - 1),
+            )
             for name, field in fields.items()
             if truth.get(field) and figures.get(field) is not None
         ]
 
     tiers, spots = checks(TIERS), checks(_SPOT_CHECKS)
-    counts = [figures.get(name) == truth[name] for name in ("total_params", "trainable_params") if truth.get(name) is not None]
+    counts = [
+        figures.get(name) == truth[name] for name in ("total_params", "trainable_params") if truth.get(name) is not None
+    ]
     return ComparedRun(
         source=run.source,
         model_id=run.file.model_id,

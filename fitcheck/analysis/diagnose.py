@@ -42,7 +42,9 @@ def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = No
 def explain(report: MemoryReport) -> Diagnosis:
     requested, capacity, allocated = report.requested_mib or 0, report.capacity_mib, report.allocated_mib
     if not capacity or (allocated is None and requested < _HUGE * capacity):
-        raise FitcheckError(f"the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to \"reserved\".")
+        raise FitcheckError(
+            f'the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to "reserved".'
+        )
     allocated, free = allocated or 0, report.free_mib or 0
     stranded = max(0, (report.reserved_mib or allocated) - allocated)
     foreign, listed = _foreign(report)
@@ -54,20 +56,31 @@ def explain(report: MemoryReport) -> Diagnosis:
     cause = max(suspects, key=suspects.__getitem__)
     if not suspects[cause] or missing < 0 < requested - _HUGE * capacity:
         cause = "huge_tensor" if requested >= _HUGE * capacity else "too_big"
-    who = "Other processes hold" if listed else "Memory that nobody accounts for, most likely another process's, comes to"
+    who = (
+        "Other processes hold" if listed else "Memory that nobody accounts for, most likely another process's, comes to"
+    )
     explanation, remedies = {
-        "too_big": (f"Live tensors take {allocated:,.0f} MiB of {capacity:,.0f}, and {requested:,.0f} more were needed.", [_SMALLER]),
+        "too_big": (
+            f"Live tensors take {allocated:,.0f} MiB of {capacity:,.0f}, and {requested:,.0f} more were needed.",
+            [_SMALLER],
+        ),
         "fragmentation": (
             f"{stranded:,.0f} MiB are reserved but unused, in pieces too small for the {requested:,.0f} MiB request.",
-            ["Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; not on Windows)."],
+            [
+                "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; not on Windows)."
+            ],
         ),
         "other_process": (
             f"{who} {foreign:,.0f} MiB of {capacity:,.0f}, and only {max(missing, 0):,.0f} more were needed.",
-            ["Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. Check that each rank uses its own."],
+            [
+                "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. Check that each rank uses its own."
+            ],
         ),
         "huge_tensor": (
             f"One tensor of {requested:,.0f} MiB was asked for, {requested / capacity:.0%} of the card.",
-            ["Look at the traceback's last line: usually attention scores or logits. Use fused attention, a fused loss or shorter inputs."],
+            [
+                "Look at the traceback's last line: usually attention scores or logits. Use fused attention, a fused loss or shorter inputs."
+            ],
         ),
     }[cause]
     notes = {
@@ -116,15 +129,26 @@ def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
     if job.gpu is None and job.vram_mib is None:
         job = job.but(vram_mib=max(1, round(result.capacity_mib or 1)))
     answer, conf = estimator.estimate(job, detail=False), AllocConf.parse(job.alloc_conf)
-    result.notes.append(f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: {answer.verdict.words.lower()}.")
+    result.notes.append(
+        f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: {answer.verdict.words.lower()}."
+    )
     wanted = (result.requested_mib or 0) * MIB
-    if wanted <= conf.large_segment_bytes and segment_size(int(wanted), conf) == wanted < OWN_SEGMENT_FROM or wanted == conf.large_segment_bytes:
-        result.notes.append("The request is one of the allocator's standard segments: any small tensor could have asked for it.")
+    if (
+        wanted <= conf.large_segment_bytes and segment_size(int(wanted), conf) == wanted < OWN_SEGMENT_FROM
+    ) or wanted == conf.large_segment_bytes:
+        result.notes.append(
+            "The request is one of the allocator's standard segments: any small tensor could have asked for it."
+        )
         return
     tape = get_tape(estimator.model, job, estimator.device(job).target, use_cache=estimator.use_cache)
     tolerance = 0.00501 * (1024 if wanted >= 1024 * MIB else 1) * MIB
     distinct = Counter(breakdown.on_device(tape.allocations))
     matches = [it for it in distinct if abs(segment_size(round_up(it.nbytes, MIN_BLOCK), conf) - wanted) <= tolerance]
-    result.tensors = [it.model_copy(update={"mib": it.mib / it.count, "count": 1}) for it in breakdown.largest_tensors(tape, matches, job.batch_size)]
+    result.tensors = [
+        it.model_copy(update={"mib": it.mib / it.count, "count": 1})
+        for it in breakdown.largest_tensors(tape, matches, job.batch_size)
+    ]
     if not matches:
-        result.notes.append("No tensor of this job has that size, so the run differed from it: check its batch, length and dtype.")
+        result.notes.append(
+            "No tensor of this job has that size, so the run differed from it: check its batch, length and dtype."
+        )

@@ -89,7 +89,9 @@ class Estimator:
 
     def _key(self, job: Job, device: Device, detail: bool) -> str:
         card = [device.gpu.model_dump(), device.profile and device.profile.model_dump()]
-        return cache.key_of(self.model.config, job.model_dump(exclude={"gpu"}), card, detail, self.interpolate, self.serving)
+        return cache.key_of(
+            self.model.config, job.model_dump(exclude={"gpu"}), card, detail, self.interpolate, self.serving
+        )
 
     def _traced(self, job: Job, device: Device, detail: bool) -> dict[str, Any]:
         key = self._key(job, device, detail) if self.use_cache and not job.trust_remote_code else None

@@ -49,11 +49,17 @@ def _inventory(estimator: Estimator, job: Job) -> Inventory:
     return inventory
 
 
-def _decode_ceiling(inventory: Inventory, gpu: Gpu, size_of: Callable[[Weight], int], cache_bytes: float, rows: int) -> float | None:
+def _decode_ceiling(
+    inventory: Inventory, gpu: Gpu, size_of: Callable[[Weight], int], cache_bytes: float, rows: int
+) -> float | None:
     """A decode step reads the cache and every weight that it uses at least once; of experts, those of one token."""
 
     def share_read(weight: Weight) -> float:
-        shares = {"tower": 0, "embedding": inventory.tied, "expert": experts_per_token(inventory) / weight.shape[0] if weight.shape else 1}
+        shares = {
+            "tower": 0,
+            "embedding": inventory.tied,
+            "expert": experts_per_token(inventory) / weight.shape[0] if weight.shape else 1,
+        }
         return shares.get(weight.role, 1)
 
     read = sum(size_of(weight) * share_read(weight) for weight in inventory.weights) + cache_bytes
@@ -66,7 +72,9 @@ def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device:
     most = search.largest_batch(lambda other: estimator.estimate(other, detail=False), job)
     weights, cached = figures.weight_mib + figures.lora_mib, figures.kv_cache_mib or 0
     try:
-        ceiling = _decode_ceiling(_inventory(estimator, job), device.gpu, lambda weight: weight.nbytes, cached * MIB, job.batch_size)
+        ceiling = _decode_ceiling(
+            _inventory(estimator, job), device.gpu, lambda weight: weight.nbytes, cached * MIB, job.batch_size
+        )
     except Unsupported:
         ceiling = None
     activations = max(0, figures.total_mib - figures.overhead_mib - weights - cached)
@@ -84,7 +92,10 @@ def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device:
             decode_ceiling_tokens_per_second=ceiling,
             **figures.model_dump(include={"total_mib", "peak_allocated_mib", "process_low_mib", "process_high_mib"}),
         ),
-        "assumptions": ["All of --seq-len arrives as one prompt, the worst case; nothing else uses the card.", *answer.assumptions[1:]],
+        "assumptions": [
+            "All of --seq-len arrives as one prompt, the worst case; nothing else uses the card.",
+            *answer.assumptions[1:],
+        ],
         "warnings": answer.warnings,
     }
 
@@ -114,7 +125,11 @@ def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: Device)
         "engine": "vllm",
         "verdict": Verdict.OOM if crowded else verdict,
         "headroom_mib": spare / MIB,
-        "resolved": {"max_model_len": length, "max_num_batched_tokens": server.batched_tokens, "max_num_seqs": server.sequences},
+        "resolved": {
+            "max_model_len": length,
+            "max_num_batched_tokens": server.batched_tokens,
+            "max_num_seqs": server.sequences,
+        },
         "predicted": ServingPrediction(
             weight_mib=worst.weights / MIB,
             activation_mib=worst.activations / MIB,
@@ -123,13 +138,19 @@ def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: Device)
             overhead_mib=worst.outside / MIB,
             total_mib=(worst.weights + worst.activations + worst.outside + max(worst.cache, needed)) / MIB,
             max_concurrency=concurrency,
-            longest_model_len=server.longest_length([it._replace(cache=int(it.cache - doubt)) for it in stages], max(context, length)),
-            decode_ceiling_tokens_per_second=_decode_ceiling(inventory, gpu, server.shard_bytes, one_request * serving.batch_size, serving.batch_size),
+            longest_model_len=server.longest_length(
+                [it._replace(cache=int(it.cache - doubt)) for it in stages], max(context, length)
+            ),
+            decode_ceiling_tokens_per_second=_decode_ceiling(
+                inventory, gpu, server.shard_bytes, one_request * serving.batch_size, serving.batch_size
+            ),
         ),
         "assumptions": [
             f"vLLM 0.19's server, profiling {server.batched_tokens:,} tokens and {server.sequences:,} sequences; nothing else uses the card.",
             "Memory outside torch is what H100 logs show. CUDA graphs come out of the share that vLLM leaves free.",
-            *["The vision tower's own profiling peak is not modelled."] * any(it.role == "tower" for it in inventory.weights),
+            *["The vision tower's own profiling peak is not modelled."]
+            * any(it.role == "tower" for it in inventory.weights),
         ],
-        "warnings": caveats.warnings(model, job.but(seq_len=1), gpu) + [text for text, applies in warnings.items() if applies],
+        "warnings": caveats.warnings(model, job.but(seq_len=1), gpu)
+        + [text for text, applies in warnings.items() if applies],
     }

@@ -20,11 +20,19 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
     figures = answer.predicted
     quantized = job.quant != "none" or model.quantization.get("quant_method") == "bitsandbytes"
     if not job.grad_checkpoint or job.checkpoint_layers:
-        yield Lever("checkpointing", {"grad_checkpoint": True, "checkpoint_layers": None}, "one more forward pass", True)
-    if job.loss == "standard" and job.loop in ("plain", "trainer") and figures.activation_logits_mib + figures.peak_backward_mib - figures.peak_forward_mib > 0:
+        yield Lever(
+            "checkpointing", {"grad_checkpoint": True, "checkpoint_layers": None}, "one more forward pass", True
+        )
+    if (
+        job.loss == "standard"
+        and job.loop in ("plain", "trainer")
+        and figures.activation_logits_mib + figures.peak_backward_mib - figures.peak_forward_mib > 0
+    ):
         yield Lever("a fused loss", {"loss": "liger"}, "needs liger-kernel", True)
     if figures.attention == "sdpa math":
-        yield Lever("memory-efficient attention", {"sdpa_backend": "efficient"}, "K and V must be repeated for GQA", True)
+        yield Lever(
+            "memory-efficient attention", {"sdpa_backend": "efficient"}, "K and V must be repeated for GQA", True
+        )
     if job.attn_impl == "eager":
         yield Lever("SDPA", {"attn_impl": "sdpa"}, "none", True)
     if not job.fused_kernels and any("--fused-kernels" in text for text in answer.assumptions):
@@ -32,7 +40,12 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
     if job.optimizer == "adamw" and job.no_lora:
         yield Lever("fused AdamW", {"optimizer": "adamw-fused", "optimizer_dtype": None}, "none", True)
     if job.eval_samples:
-        yield Lever("no logits gathered in evaluation", {"eval_samples": None, "eval_batch_size": job.eval_batch_size}, "set eval_accumulation_steps", True)
+        yield Lever(
+            "no logits gathered in evaluation",
+            {"eval_samples": None, "eval_batch_size": job.eval_batch_size},
+            "set eval_accumulation_steps",
+            True,
+        )
     if (job.eval_batch_size or 0) > job.batch_size:
         yield Lever("a smaller evaluation batch", {"eval_batch_size": job.batch_size}, "slower evaluation", True)
     if "expandable_segments" not in job.alloc_conf:
@@ -41,9 +54,13 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
     if job.precision != half and (job.precision == "fp32" or half == "fp16"):
         yield Lever(f"{half} weights", {"precision": half}, "other rounding", False)
     if job.optimizer.startswith("adamw") and figures.optimizer_state_mib > 0.02 * answer.gpu.capacity_mib:
-        yield Lever("an 8-bit optimizer", {"optimizer": "adam8bit", "optimizer_dtype": None}, "coarser optimizer state", False)
+        yield Lever(
+            "an 8-bit optimizer", {"optimizer": "adam8bit", "optimizer_dtype": None}, "coarser optimizer state", False
+        )
     if job.no_lora:
-        yield Lever("LoRA", {"no_lora": None, "master_weights": None, "optimizer_dtype": None}, "only adapters learn", False)
+        yield Lever(
+            "LoRA", {"no_lora": None, "master_weights": None, "optimizer_dtype": None}, "only adapters learn", False
+        )
     elif not model.quantization and not job.four_bit:
         yield Lever("QLoRA", {"quant": "nf4", "double_quant": True}, "4-bit base weights; slower", False)
     if quantized and job.kbit_prep != "none" and not job.sharded:

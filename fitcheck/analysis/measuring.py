@@ -49,7 +49,9 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
         config=job.summary(),
         run=_label(job, gpu, worst.sdpa_backend) | settings.model_dump(),
         measured=worst,
-        model_config=_architecture(request.model, (worst.total_params or 0) - (0 if job.no_lora else worst.trainable_params or 0)),
+        model_config=_architecture(
+            request.model, (worst.total_params or 0) - (0 if job.no_lora else worst.trainable_params or 0)
+        ),
         job=job,
         mode="infer" if settings.infer else "train",
         device=gpu,

@@ -23,21 +23,32 @@ for name in {names}:
 def _blocks_of(tape: Tape, fewest: int) -> list[str]:
     names = solvers.block_names(tape)
     if len(names) < fewest:
-        raise FitcheckError(f"the model has {len(names)} blocks, and this needs {fewest}. Put its layers in a ModuleList or a Sequential.")
+        raise FitcheckError(
+            f"the model has {len(names)} blocks, and this needs {fewest}. Put its layers in a ModuleList or a Sequential."
+        )
     return names
 
 
-def choose_checkpoints(tape: Tape, trace_with: Callable[[Sequence[str]], Tape], budget_mib: float, seconds: Callable[[Op], float]) -> CheckpointChoice:
+def choose_checkpoints(
+    tape: Tape, trace_with: Callable[[Sequence[str]], Tape], budget_mib: float, seconds: Callable[[Op], float]
+) -> CheckpointChoice:
     names = _blocks_of(tape, 1)
     everything = trace_with(names)
     times = solvers.seconds_by_block(tape, names, seconds, ("forward",))
-    blocks = [solvers.Block(*row) for row in zip(names, solvers.modes(tape, names), solvers.modes(everything, names), times, strict=True)]
+    blocks = [
+        solvers.Block(*row)
+        for row in zip(names, solvers.modes(tape, names), solvers.modes(everything, names), times, strict=True)
+    ]
     total, budget = sum(times) or 1, budget_mib * MIB
     peaks = [replay(it).peak.peak_allocated for it in (tape, everything)]
     chen, chen_seconds = solvers.chen_peak(blocks)
     strategies = [
         Strategy(name="none", peak_mib=peaks[0] / MIB, recomputed_share=0),
-        Strategy(name="Chen's √n segments (modelled)", peak_mib=max(chen, replay(tape).phase_peak("optimizer")) / MIB, recomputed_share=chen_seconds / total),
+        Strategy(
+            name="Chen's √n segments (modelled)",
+            peak_mib=max(chen, replay(tape).phase_peak("optimizer")) / MIB,
+            recomputed_share=chen_seconds / total,
+        ),
         Strategy(name="every block", peak_mib=peaks[1] / MIB, recomputed_share=1),
     ]
     answer = CheckpointChoice(budget_mib=budget_mib, blocks=None, traced_peak_mib=None, strategies=strategies)
@@ -54,8 +65,17 @@ def choose_checkpoints(tape: Tape, trace_with: Callable[[Sequence[str]], Tape], 
         allowed = solvers.peak_of(blocks, choice) - (peak - budget)  # The blocks' costs know nothing of rounding.
     if traced <= budget:
         share = sum(time for name, time in zip(names, times, strict=True) if name in chosen) / total
-        answer.strategies.insert(0, Strategy(name=f"chosen: {len(chosen)} of {len(names)} blocks", peak_mib=traced / MIB, recomputed_share=share))
-        answer.blocks, answer.traced_peak_mib, answer.code = chosen, traced / MIB, _CODE.format(names=chosen) * bool(chosen)
+        answer.strategies.insert(
+            0,
+            Strategy(
+                name=f"chosen: {len(chosen)} of {len(names)} blocks", peak_mib=traced / MIB, recomputed_share=share
+            ),
+        )
+        answer.blocks, answer.traced_peak_mib, answer.code = (
+            chosen,
+            traced / MIB,
+            _CODE.format(names=chosen) * bool(chosen),
+        )
     return answer
 
 
@@ -64,7 +84,9 @@ def split_into_stages(tape: Tape, stages: int, balance: str, seconds: Callable[[
     names = _blocks_of(tape, stages)
     start, backward, end = last_step(tape)
     find, place, current = solvers.block_of(names), {}, 0
-    for op in (op for op in tape.ops if op.phase == "forward"):  # What lies outside the blocks goes with the one before.
+    for op in (
+        op for op in tape.ops if op.phase == "forward"
+    ):  # What lies outside the blocks goes with the one before.
         current = current if (block := find(op.module)) is None else block
         place[op.module] = current
 
@@ -90,10 +112,22 @@ def split_into_stages(tape: Tape, stages: int, balance: str, seconds: Callable[[
         return sums[name][blocks.stop] - sums[name][blocks.start]
 
     def peak(stage: int, blocks: range) -> float:
-        return total("state", blocks) + (stages - stage) * total("saved", blocks) + max(working[blocks.start : blocks.stop])
+        return (
+            total("state", blocks)
+            + (stages - stage) * total("saved", blocks)
+            + max(working[blocks.start : blocks.stop])
+        )
 
-    cuts = solvers.balanced_stages(len(names), stages, peak if balance == "memory" else lambda _, blocks: total("time", blocks))
+    cuts = solvers.balanced_stages(
+        len(names), stages, peak if balance == "memory" else lambda _, blocks: total("time", blocks)
+    )
     return [
-        Stage(first=names[cut[0]], last=names[cut[-1]], blocks=len(cut), time_share=total("time", cut) / (sum(times) or 1), peak_mib=peak(stage, cut) / MIB)
+        Stage(
+            first=names[cut[0]],
+            last=names[cut[-1]],
+            blocks=len(cut),
+            time_share=total("time", cut) / (sum(times) or 1),
+            peak_mib=peak(stage, cut) / MIB,
+        )
         for stage, cut in enumerate(cuts)
     ]

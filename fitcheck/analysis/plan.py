@@ -21,7 +21,12 @@ Changes = dict[str, Any]
 Found = tuple[str, Changes, Estimate]
 _MAP_BATCHES, _MAP_LENGTHS = (1, 2, 4, 8, 16, 32), (512, 1024, 2048, 4096, 8192)
 _CARDS_LISTED, _LARGE_CARD = 3, "h100-sxm"
-_IMPLIES = {"qlora": ("quant", "precision", "grad_checkpoint"), "flash_attn": ("attn_impl",), "no_lora": ("quant",), "checkpoint_layers": ("grad_checkpoint",)}
+_IMPLIES = {
+    "qlora": ("quant", "precision", "grad_checkpoint"),
+    "flash_attn": ("attn_impl",),
+    "no_lora": ("quant",),
+    "checkpoint_layers": ("grad_checkpoint",),
+}
 
 
 class Planner:
@@ -39,7 +44,9 @@ class Planner:
         found = list({"settings": self._settings, "gpu": self._cards}.get(kind, self._size)())
         grid = self._map(found[0][1] if found else {}) if kind != "gpu" and (found or kind != "settings") else []
         if not found and kind != "gpu":
-            self.notes.append(f"Nothing that was tried fits one {self.device.gpu.name}. `--search gpu` finds the cards that it takes.")
+            self.notes.append(
+                f"Nothing that was tried fits one {self.device.gpu.name}. `--search gpu` finds the cards that it takes."
+            )
         return Plan(
             model_id=self.request.model.id,
             gpu=Card.of(self.device.gpu, self.device.chosen),
@@ -53,9 +60,15 @@ class Planner:
     def _size(self) -> Iterator[Found]:
         option = "batch_size" if self.settings.search == "batch" else "seq_len"
         if option in self.fixed:
-            raise FitcheckError(f"--search {self.settings.search} contradicts --{option.replace('_', '-')}. Drop one of them.")
+            raise FitcheckError(
+                f"--search {self.settings.search} contradicts --{option.replace('_', '-')}. Drop one of them."
+            )
         ask, context = self.advisor.ask, self.request.model.context_length
-        best = search.largest_batch(ask, self.job) if option == "batch_size" else search.longest_sequence(ask, self.job, context)
+        best = (
+            search.largest_batch(ask, self.job)
+            if option == "batch_size"
+            else search.longest_sequence(ask, self.job, context)
+        )
         if best:
             yield "the largest that fits", {option: getattr(best.job, option)}, best
 
@@ -66,13 +79,18 @@ class Planner:
         self.advisor.ask(self.job.but(**usual))  # What is wrong with the job itself is the user's to hear.
         for weights_title, weights in self._weights(usual):
             first = self.advisor.attempt(self.job, weights)
-            if first is None or first.predicted.after_load_allocated_mib + first.predicted.context_mib > first.gpu.capacity_mib:
+            if (
+                first is None
+                or first.predicted.after_load_allocated_mib + first.predicted.context_mib > first.gpu.capacity_mib
+            ):
                 continue
             if first.predicted.attention == "sdpa math":
                 efficient = weights | self._free({"sdpa_backend": "efficient"})
                 weights = efficient if self.advisor.attempt(self.job, efficient) else weights
             checkpoints = [{}] if "grad_checkpoint" in self.fixed else [{"grad_checkpoint": on} for on in (False, True)]
-            may_fuse = self.job.loss == "standard" and self.job.loop in ("plain", "trainer") and "loss" not in self.fixed
+            may_fuse = (
+                self.job.loss == "standard" and self.job.loop in ("plain", "trainer") and "loss" not in self.fixed
+            )
             for checkpoint, loss in product(checkpoints, [{}, {"loss": "liger"}][: 1 + may_fuse]):
                 if one := self._at_largest_batch(weights_title, weights | checkpoint | loss):
                     found.append(one)
@@ -136,18 +154,28 @@ class Planner:
     def _fewest_cards(self, gpu: str) -> Found | None:
         """Any number within one machine, whole machines beyond."""
         node = self.job.gpus_per_node
-        counts = [self.job.num_gpus] if "num_gpus" in self.fixed else [*range(1, node), *range(node, min(512 * node, MAX_GPUS) + 1, node)]
+        counts = (
+            [self.job.num_gpus]
+            if "num_gpus" in self.fixed
+            else [*range(1, node), *range(node, min(512 * node, MAX_GPUS) + 1, node)]
+        )
 
         def trial(index: int) -> Found | None:
             count = counts[index]
-            changes = {"gpu": gpu} | self._free({"num_gpus": count} | ({"parallel": "fsdp2"} if count > 1 and not self.job.sharded else {}))
+            changes = {"gpu": gpu} | self._free(
+                {"num_gpus": count} | ({"parallel": "fsdp2"} if count > 1 and not self.job.sharded else {})
+            )
             answer = self.advisor.attempt(self.job, changes)
-            return (f"{count} × {answer.gpu.name}", changes, answer) if answer and answer.verdict is Verdict.FITS else None
+            return (
+                (f"{count} × {answer.gpu.name}", changes, answer) if answer and answer.verdict is Verdict.FITS else None
+            )
 
         low, high = -1, 0
         while (best := trial(high)) is None:
             if high == len(counts) - 1:
-                self.notes.append("No number of cards is enough: one card's share of activations does not fit. Add --grad-checkpoint, or lower the batch.")
+                self.notes.append(
+                    "No number of cards is enough: one card's share of activations does not fit. Add --grad-checkpoint, or lower the batch."
+                )
                 return None
             low, high = high, min(2 * high + 1 if high < 4 * node else len(counts), len(counts) - 1)
         while high - low > 1:
@@ -161,7 +189,11 @@ class Planner:
     def _map(self, changes: Changes) -> list[Cell]:
         """Only the edge is traced: whatever is smaller than a fit fits, and whatever is larger than a miss misses."""
         job = self.job.but(**changes | {"checkpoint_layers": self.job.checkpoint_layers})
-        lengths = [length for length in _MAP_LENGTHS if length <= max(self.request.model.context_length or length, _MAP_LENGTHS[0])]
+        lengths = [
+            length
+            for length in _MAP_LENGTHS
+            if length <= max(self.request.model.context_length or length, _MAP_LENGTHS[0])
+        ]
         cells, column = [], 0
         for length in reversed(lengths):
             verdict = Verdict.FITS
@@ -174,7 +206,14 @@ class Planner:
                     verdict, column = answer.verdict, index + (answer.verdict is Verdict.FITS)
                 elif verdict is Verdict.TIGHT:
                     verdict = Verdict.OOM
-                cells.append(Cell(batch_size=batch, seq_len=length, verdict=verdict, process_mib=answer and answer.predicted.process_mib))
+                cells.append(
+                    Cell(
+                        batch_size=batch,
+                        seq_len=length,
+                        verdict=verdict,
+                        process_mib=answer and answer.predicted.process_mib,
+                    )
+                )
         return sorted(cells, key=lambda cell: (cell.seq_len, cell.batch_size))
 
     def _choice(self, title: str, changes: Changes, answer: Estimate) -> Choice:
@@ -192,7 +231,9 @@ class Planner:
             process_mib=answer.predicted.process_mib,
             tokens_per_second=speed,
             hours=hours,
-            cost=hours * settings.price_per_hour * answer.job.num_gpus if hours and settings.price_per_hour is not None else None,
+            cost=hours * settings.price_per_hour * answer.job.num_gpus
+            if hours and settings.price_per_hour is not None
+            else None,
         )
 
 

@@ -27,7 +27,9 @@ def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_
         "process_low_mib": judged.low_bytes,
         "process_high_mib": judged.high_bytes,
         "activation_logits_mib": sum(it.nbytes for it in activations if breakdown.is_logits(tape, it)),
-        "activation_layer_mib": sum(it.nbytes for it in activations if layer_index(facts.get("stack", ""), it.module) is not None),
+        "activation_layer_mib": sum(
+            it.nbytes for it in activations if layer_index(facts.get("stack", ""), it.module) is not None
+        ),
         "peak_allocated_mib": played.peak.peak_allocated,
         "peak_reserved_mib": judged.reserved_bytes,
         "after_load_allocated_mib": next(span.allocated_at_start for span in played.spans if span.phase == "loaded"),

@@ -28,9 +28,13 @@ _ANY_CARD = Roofline(Rates(tflops={"fp32": 20, "fp16": 100, "bf16": 100}, bandwi
 class Profiler:
     """With a subject, that is the model; without one, the estimator's model and the job are."""
 
-    def __init__(self, estimator: Estimator, job: Job, settings: ProfileSettings, subject: "Subject | None" = None) -> None:
+    def __init__(
+        self, estimator: Estimator, job: Job, settings: ProfileSettings, subject: "Subject | None" = None
+    ) -> None:
         if subject and (stray := job.given.keys() - _APPLY_TO_ANY_MODEL):
-            raise FitcheckError(f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it.")
+            raise FitcheckError(
+                f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it."
+            )
         if not subject and (settings.checkpoint_budget or settings.stages) and (job.num_gpus > 1 or job.sharded):
             raise FitcheckError("the solvers work on the step of one GPU. Drop --num-gpus and --parallel.")
         if not subject and settings.checkpoint_budget and job.grad_checkpoint:
@@ -65,7 +69,10 @@ class Profiler:
             result.max_batch_size = best.job.batch_size if best else 0
         if settings.checkpoint_budget:
             result.checkpointing = partition.choose_checkpoints(
-                tape, lambda names: self.trace(self.job, target, names), settings.checkpoint_budget, self.roofline.seconds
+                tape,
+                lambda names: self.trace(self.job, target, names),
+                settings.checkpoint_budget,
+                self.roofline.seconds,
             )
         if settings.stages:
             result.stages = partition.split_into_stages(tape, settings.stages, settings.balance, self.roofline.seconds)
@@ -96,7 +103,11 @@ class Profiler:
 
         probe, job = timing.open_device(self.settings.device), self.job
         gpu = probe.gpu()
-        timed = timing.run_subject(self.subject, job.batch_size, probe) if self.subject else timing.run_job(self.estimator.model, job, probe)
+        timed = (
+            timing.run_subject(self.subject, job.batch_size, probe)
+            if self.subject
+            else timing.run_job(self.estimator.model, job, probe)
+        )
         tape = self.trace(job, Device(gpu).target if gpu else CPU)
         known = self.estimator.profile.devices if self.estimator.profile else {}
         return RealRun(
@@ -106,6 +117,8 @@ class Profiler:
             settled=timed.settled,
             peak_allocated_mib=timed.peak_bytes / MIB,
             predicted_peak_mib=(replay(tape) if gpu else count_live_bytes(tape)).peak.peak_allocated / MIB,
-            predicted_step_seconds=step_seconds(tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceProfile())),
+            predicted_step_seconds=step_seconds(
+                tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceProfile())
+            ),
             operators=timed.operators,
         )

@@ -64,10 +64,15 @@ def modes(tape: Tape, names: Sequence[str]) -> list[Mode]:
     levels = [level] * len(names)
     for at in reversed(range(len(names))):  # A block that allocates nothing begins where the next one does.
         levels[at] = entered.get(at, levels[at + 1] if at + 1 < len(names) else max(entered.values(), default=level))
-    return [Mode(after - now, max(0, peak - (now - levels[0]))) for now, after, peak in zip(levels, [*levels[1:], levels[-1]], peaks, strict=True)]
+    return [
+        Mode(after - now, max(0, peak - (now - levels[0])))
+        for now, after, peak in zip(levels, [*levels[1:], levels[-1]], peaks, strict=True)
+    ]
 
 
-def seconds_by_block(tape: Tape, names: Sequence[str], seconds: Callable[[Op], float], phases: tuple[str, ...]) -> list[float]:
+def seconds_by_block(
+    tape: Tape, names: Sequence[str], seconds: Callable[[Op], float], phases: tuple[str, ...]
+) -> list[float]:
     find, totals = block_of(names), [0.0] * len(names)
     for op in tape.ops:
         if op.phase in phases and (block := find(op.module)) is not None:
@@ -120,7 +125,11 @@ def balanced_stages(count: int, stages: int, cost: Callable[[int, range], float]
     for stage in range(stages):
         best = {
             end: min(
-                ((max(worst, cost(stage, range(start, end))), [*cuts, range(start, end)]) for start, (worst, cuts) in best.items() if start < end),
+                (
+                    (max(worst, cost(stage, range(start, end))), [*cuts, range(start, end)])
+                    for start, (worst, cuts) in best.items()
+                    if start < end
+                ),
                 key=lambda option: option[0],
             )
             for end in range(stage + 1, count - (stages - stage - 1) + 1)

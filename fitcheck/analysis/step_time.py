@@ -64,7 +64,9 @@ def step_seconds(ops: list[Op], job: Job, gpu: Gpu | None, profile: DeviceProfil
     compute = communication = 0.0
     for op in ops:
         if op.name.startswith("collective"):
-            communication += op.calls * op.nbytes * (1 - 1 / job.num_gpus) / (link * 1e9) * (batches if job.sharded else 1)
+            communication += (
+                op.calls * op.nbytes * (1 - 1 / job.num_gpus) / (link * 1e9) * (batches if job.sharded else 1)
+            )
         elif op.phase != "eval":
             compute += model.seconds(op) * (1 if op.phase == "optimizer" else batches)
     # Communication runs beside the computation, which hides most of the shorter of the two.

@@ -38,7 +38,9 @@ def kernel_key(attention: str | None, job: Job) -> str:
     return f"{attention}{', quantized' if job.quant != 'none' else ''}"
 
 
-def from_tape(tape: Tape, job: Job, device: "Device", detail: bool = True, skewed: Tape | None = None) -> dict[str, Any]:
+def from_tape(
+    tape: Tape, job: Job, device: "Device", detail: bool = True, skewed: Tape | None = None
+) -> dict[str, Any]:
     gpu, calibration = device.gpu, device.calibration
     margins = _margins(tape, job, device)
     conf = AllocConf.parse(job.alloc_conf)
@@ -58,7 +60,8 @@ def from_tape(tape: Tape, job: Job, device: "Device", detail: bool = True, skewe
     }
     if len(judged) > 1:
         figures["by_card"] = [
-            Share(name=f"card {card}", mib=(it.reserved_bytes + margins.outside_bytes) / MIB) for card, it in judged.items()
+            Share(name=f"card {card}", mib=(it.reserved_bytes + margins.outside_bytes) / MIB)
+            for card, it in judged.items()
         ]
     if detail:
         live = breakdown.on_device(tape.live_at(worst.replay.peak.peak_position))
@@ -86,7 +89,9 @@ def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
     fit = calibration.kernels.get(kernel_key(tape.facts.get("attention"), job)) or KernelFit()
     nccl, nccl_doubt = verdict.nccl_bytes(job)
     doubt = verdict.layout_doubt(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
-    return verdict.Margins(gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, doubt, fit.residual(job.seq_len))
+    return verdict.Margins(
+        gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, doubt, fit.residual(job.seq_len)
+    )
 
 
 def _pressure(judged: verdict.Judgement, predicted: Prediction, capacity_mib: int) -> list[str]:

@@ -37,7 +37,9 @@ class Judgement(NamedTuple):
 
 def layout_doubt(tape: Tape, job: Job, calibrated: float | None = None) -> float:
     """A calibration replaces the doubt about the layout, but not that about data or other kernels."""
-    applies = tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage} | ({} if calibrated is None else {"quantizes": False})
+    applies = (
+        tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage} | ({} if calibrated is None else {"quantizes": False})
+    )
     return max(LAYOUT_DOUBT, calibrated or 0) + sum(share for reason, share in DOUBTS.items() if applies.get(reason))
 
 
@@ -64,7 +66,9 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
         reserved = max(shown.peak.peak_allocated, shown.peak_reserved * scale)
         low = min(it.peak_reserved for it in replays) * scale + outside - slack
         high = max(it.highest_reserved for it in replays) * scale + outside + slack
-        return Judgement(verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside))
+        return Judgement(
+            verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
+        )
 
     def under(limit: float, of: Tape = tape, oldest_first: bool = False) -> Replay:
         return replay(of, conf, limit / scale, oldest_first)

@@ -34,7 +34,13 @@ class Stage(NamedTuple):
 
 class Server:
     def __init__(self, inventory: Inventory, serving: Serving, gpu: Gpu, mxfp4: bool = False) -> None:
-        self.inventory, self.config, self.serving, self.gpu, self.mxfp4 = inventory, inventory.config, serving, gpu, mxfp4
+        self.inventory, self.config, self.serving, self.gpu, self.mxfp4 = (
+            inventory,
+            inventory.config,
+            serving,
+            gpu,
+            mxfp4,
+        )
         self.tp, self.width = serving.tensor_parallel_size, 4 if serving.precision == "fp32" else 2
         large = gpu.capacity_mib * MIB >= 70 * GIB and "a100" not in gpu.name.lower()
         self.batched_tokens = serving.max_num_batched_tokens or (8192 if large else 2048)
@@ -42,14 +48,19 @@ class Server:
         self._refuse_bad_splits()
 
     def _refuse_bad_splits(self) -> None:
-        heads, kv_heads = self.config.get("num_attention_heads") or self.tp, self.config.get("num_key_value_heads") or self.tp
+        heads, kv_heads = (
+            self.config.get("num_attention_heads") or self.tp,
+            self.config.get("num_key_value_heads") or self.tp,
+        )
 
         def allowed(size: int) -> bool:
             return not heads % size and not (kv_heads % size and size % kv_heads)
 
         if not allowed(self.tp):
             sizes = ", ".join(str(size) for size in range(1, min(heads, 64) + 1) if allowed(size))
-            raise Unsupported(f"vLLM cannot split {heads} attention heads ({kv_heads} for KV) over {self.tp} cards. Use --tensor-parallel-size {sizes}.")
+            raise Unsupported(
+                f"vLLM cannot split {heads} attention heads ({kv_heads} for KV) over {self.tp} cards. Use --tensor-parallel-size {sizes}."
+            )
         if self.serving.pipeline_parallel_size > self.inventory.layers:
             raise Unsupported(f"the model has only {self.inventory.layers} layers. Lower --pipeline-parallel-size.")
         if self.serving.precision == "bf16" and self.gpu.capability < (8, 0):
@@ -59,7 +70,9 @@ class Server:
         """Layers are dealt evenly; the remainder goes to the stages before the last."""
         count, layers = self.serving.pipeline_parallel_size, self.inventory.layers
         sizes = [layers // count + (count - 1 - layers % count <= stage < count - 1) for stage in range(count)]
-        return [self._stage(range(sum(sizes[:at]), sum(sizes[: at + 1])), at == 0, at == count - 1) for at in range(count)]
+        return [
+            self._stage(range(sum(sizes[:at]), sum(sizes[: at + 1])), at == 0, at == count - 1) for at in range(count)
+        ]
 
     def _stage(self, layers: range, first: bool, last: bool) -> Stage:
         def is_here(weight: Weight) -> bool:
@@ -80,14 +93,22 @@ class Server:
         if weight.role == "expert" and self.mxfp4:  # The kernel pads the hidden size to 256, and each shard to 128.
             hidden, inner = self.config["hidden_size"], self.config["intermediate_size"]
             return weight.nbytes * round_up(hidden, 256) * round_up(inner // self.tp, 128) // (hidden * inner)
-        shards = min(self.tp, self.config.get("num_key_value_heads") or self.tp) if _KEY_OR_VALUE.search(weight.name) else self.tp
+        shards = (
+            min(self.tp, self.config.get("num_key_value_heads") or self.tp)
+            if _KEY_OR_VALUE.search(weight.name)
+            else self.tp
+        )
         return int(weight.nbytes // shards)
 
     def _rotary_bytes(self) -> int:
         """A table of cosines and sines for every position, for each kind of rotary embedding."""
         config = self.config
         rope = config.get("rope_parameters") or {}
-        size = config.get("qk_rope_head_dim") or config.get("head_dim") or config["hidden_size"] // (config.get("num_attention_heads") or 1)
+        size = (
+            config.get("qk_rope_head_dim")
+            or config.get("head_dim")
+            or config["hidden_size"] // (config.get("num_attention_heads") or 1)
+        )
         total = 0.0
         for kind in [value for value in rope.values() if isinstance(value, dict)] or [rope] * bool(rope):
             positions = config.get("max_position_embeddings") or 0
@@ -105,7 +126,9 @@ class Server:
         # Gate, up and their product; then input, residual, normed input and output, and q, k, v and attention's result.
         forward = tokens * width * (3 * widest // self.tp + 4 * hidden + 3 * hidden // self.tp)
         # Logits, their fp32 copy, the probabilities and the noise; a row of scratch for each SM; the hidden states.
-        logits = vocabulary * (self.sequences * (12 + width * (width != 4)) + 4 * min(self.gpu.sm_count or 128, self.sequences))
+        logits = vocabulary * (
+            self.sequences * (12 + width * (width != 4)) + 4 * min(self.gpu.sm_count or 128, self.sequences)
+        )
         sampler = (logits + (tokens + 2 * self.sequences) * hidden * width) * samples
         return int(max(forward, sampler) + self._expert_workspace_bytes() + Target.of(self.gpu).workspace_bytes)
 
@@ -116,7 +139,12 @@ class Server:
             return 0
         hidden = self.config["hidden_size"]
         inner = math.prod(shapes[0][1:]) // hidden // self.tp
-        return int(self.batched_tokens * experts_per_token(self.inventory) * (max(2 * inner, hidden) + max(inner, hidden)) * self.width)
+        return int(
+            self.batched_tokens
+            * experts_per_token(self.inventory)
+            * (max(2 * inner, hidden) + max(inner, hidden))
+            * self.width
+        )
 
     def token_bytes(self, layer: CacheLayer) -> int:
         """MLA keeps one latent for all heads, whole on every card."""
@@ -140,7 +168,11 @@ class Server:
         block = max(BLOCK_TOKENS, round_up(-(-state // per_token), BLOCK_TOKENS)) if per_token else BLOCK_TOKENS
         total = 0
         for (token_bytes, window, state_bytes), count in groups.items():
-            held = round_up(min(window - 1 + self.batched_tokens, length), block) + block if window else round_up(length, block)
+            held = (
+                round_up(min(window - 1 + self.batched_tokens, length), block) + block
+                if window
+                else round_up(length, block)
+            )
             total += count * (max(state_bytes, block * per_token) if state_bytes else held * token_bytes)
         return max(total, 1)
 
@@ -152,7 +184,11 @@ class Server:
         return max(0, stage.cache) // (each * BLOCK_TOKENS) * BLOCK_TOKENS if each else 0
 
     def longest_length(self, stages: list[Stage], limit: int) -> int:
-        return bisect_right(range(1, limit + 1), False, key=lambda length: any(self.request_bytes(it, length) > it.cache for it in stages))
+        return bisect_right(
+            range(1, limit + 1),
+            False,
+            key=lambda length: any(self.request_bytes(it, length) > it.cache for it in stages),
+        )
 
 
 def experts_per_token(inventory: Inventory) -> int:

@@ -17,7 +17,9 @@ from fitcheck.spec.profiling import BenchSettings
 def bench(
     *,
     settings: Given,
-    save: Annotated[bool, typer.Option("--save", help="Keep the achieved rates in your profile, for step times.")] = False,
+    save: Annotated[
+        bool, typer.Option("--save", help="Keep the achieved rates in your profile, for step times.")
+    ] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep them in this profile instead.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.", rich_help_panel=OUTPUT)] = False,
     as_json: AsJson = False,

@@ -15,7 +15,9 @@ from fitcheck.sources.runs import read_runs
 
 def calibrate(
     runs: RunFiles,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: the profile that estimate picks up.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: the profile that estimate picks up.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
     no_cache: NoCache = False,
     as_json: AsJson = False,

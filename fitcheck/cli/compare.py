@@ -15,12 +15,18 @@ from fitcheck.spec.errors import FitcheckError
 
 def compare(
     runs: RunFiles,
-    baseline: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with this run, not with predictions.")] = None,
-    max_error: Annotated[float | None, typer.Option(metavar="PCT", min=0, help="Exit 1 if any tier of any run is further off.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Compare with this run, not with predictions.")
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="PCT", min=0, help="Exit 1 if any tier of any run is further off.")
+    ] = None,
     engine: Engine = "trace",
     profile: Annotated[str, typer.Option(metavar="FILE", help="Predict with this calibration profile.")] = "none",
     no_cache: NoCache = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print a Markdown table.", rich_help_panel=OUTPUT)] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a Markdown table.", rich_help_panel=OUTPUT)
+    ] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.", rich_help_panel=OUTPUT)] = False,
     html: Html = None,
     as_json: AsJson = False,
@@ -36,7 +42,9 @@ def compare(
     found, skipped = read_runs(runs)
     with output.working("Predicting the runs"):
         if baseline is None:
-            result = analysis.compare(found, skipped, analysis.Predictor(find_profile(profile)[0], engine.lower(), not no_cache))
+            result = analysis.compare(
+                found, skipped, analysis.Predictor(find_profile(profile)[0], engine.lower(), not no_cache)
+            )
         else:
             result = analysis.against_baseline(found, skipped, read_runs([baseline])[0])
     output.warn(result.skipped, "skipped")

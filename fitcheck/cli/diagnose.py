@@ -19,10 +19,17 @@ from fitcheck.spec.job import Job
 
 @takes("options", Job)
 def diagnose(
-    log: Annotated[str, typer.Argument(metavar="[LOG]", help="A log or a memory snapshot. Default: standard input.", show_default=False)] = "-",
+    log: Annotated[
+        str,
+        typer.Argument(
+            metavar="[LOG]", help="A log or a memory snapshot. Default: standard input.", show_default=False
+        ),
+    ] = "-",
     *,
     options: Given,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="With the job's options: name the tensor that failed.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With the job's options: name the tensor that failed.")
+    ] = None,
     recipe: Recipes = None,
     no_cache: NoCache = False,
     as_json: AsJson = False,

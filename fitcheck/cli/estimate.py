@@ -22,9 +22,14 @@ def estimate(
     engine: Engine = "trace",
     profile: ProfilePath = None,
     no_cache: NoCache = False,
-    explain: Annotated[bool, typer.Option("--explain", help="Go down to modules and tensors.", rich_help_panel=OUTPUT)] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Go down to modules and tensors.", rich_help_panel=OUTPUT)
+    ] = False,
     advise: Annotated[
-        bool | None, typer.Option(help="Search for what else fits. Default: in a terminal.", rich_help_panel=OUTPUT, show_default=False)
+        bool | None,
+        typer.Option(
+            help="Search for what else fits. Default: in a terminal.", rich_help_panel=OUTPUT, show_default=False
+        ),
     ] = None,
     html: Html = None,
     as_json: AsJson = False,
@@ -70,4 +75,6 @@ def _provisional(estimator: Estimator, job: Job) -> str:
         guess = estimator.estimate(job, "formula") if sys.stderr.isatty() else None
     except FitcheckError:
         guess = None
-    return "Tracing the step" + (f"; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB" if guess else "")
+    return "Tracing the step" + (
+        f"; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB" if guess else ""
+    )

@@ -15,7 +15,9 @@ from fitcheck.spec.serving import Serving
 
 @takes("options", Serving)
 def infer(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)
+    ],
     *,
     options: Given,
     profile: ProfilePath = None,

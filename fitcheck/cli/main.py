@@ -37,7 +37,9 @@ def _print_version(asked: bool) -> None:
 
 
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Will it fit? GPU memory for training and serving, traced without a GPU.
 
@@ -63,7 +65,9 @@ def run(arguments: list[str]) -> int:
     try:
         completing = "_FITCHECK_COMPLETE" in os.environ
         app = build_app(list(COMMANDS) if completing else [word for word in arguments[:2] if word in COMMANDS])
-        return int(app(arguments or ([] if completing else ["--help"]), prog_name="fitcheck", standalone_mode=False) or 0)
+        return int(
+            app(arguments or ([] if completing else ["--help"]), prog_name="fitcheck", standalone_mode=False) or 0
+        )
     except FitcheckError as error:
         if os.environ.get("FITCHECK_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -27,7 +27,9 @@ def measure(
     recipe: Recipes = None,
     no_predict: Annotated[bool, typer.Option("--no-predict", help="Only measure.")] = False,
     no_cache: NoCache = False,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the run file.", rich_help_panel=OUTPUT)] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the run file.", rich_help_panel=OUTPUT)
+    ] = None,
     html: Html = None,
     as_json: AsJson = False,
 ) -> int:

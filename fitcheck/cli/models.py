@@ -17,5 +17,7 @@ def models(as_json: AsJson = False) -> int:
         output.show_json({"schema_version": 1, "models": rows})
     else:
         output.show(tables.models(rows))
-        output.show(text("Instruct variants and the usual mirrors resolve to these. Any other Hub id works online.", "dim"))
+        output.show(
+            text("Instruct variants and the usual mirrors resolve to these. Any other Hub id works online.", "dim")
+        )
     return 0

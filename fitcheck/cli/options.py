@@ -15,15 +15,25 @@ from fitcheck.spec.errors import flag
 OUTPUT = "Output"
 Given = dict[str, Any]
 
-ModelName = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)]
+ModelName = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)
+]
 Recipes = Annotated[
     list[Path] | None,
-    typer.Option("--recipe", metavar="FILE", help="Read the job from another tool's file; may be repeated.", show_default=False),
+    typer.Option(
+        "--recipe", metavar="FILE", help="Read the job from another tool's file; may be repeated.", show_default=False
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.", rich_help_panel=OUTPUT)]
-ProfilePath = Annotated[str | None, typer.Option("--profile", metavar="FILE", help="A calibration profile, or none. Default: your own.")]
-RunFiles = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run files, folders or globs.", show_default=False)]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.", rich_help_panel=OUTPUT)
+]
+ProfilePath = Annotated[
+    str | None, typer.Option("--profile", metavar="FILE", help="A calibration profile, or none. Default: your own.")
+]
+RunFiles = Annotated[
+    list[str], typer.Argument(metavar="RUN...", help="Run files, folders or globs.", show_default=False)
+]
 Engine = Annotated[str, typer.Option(metavar="NAME", help="trace, or formula: instant, for dense decoders.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
 

@@ -27,7 +27,9 @@ def write(content: str) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            raise FitcheckError(f"cannot write the answer: {error.strerror}. Free space or redirect it elsewhere.") from None
+            raise FitcheckError(
+                f"cannot write the answer: {error.strerror}. Free space or redirect it elsewhere."
+            ) from None
 
 
 def show(view: "RenderableType") -> None:

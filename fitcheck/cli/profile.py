@@ -21,7 +21,10 @@ from fitcheck.spec.profiling import OWN_CODE, ProfileSettings
 @takes("options", Job)
 @takes("settings", ProfileSettings)
 def profile(
-    target: Annotated[str | None, typer.Argument(metavar="ENTRY.py|MODEL", help="An entry file, which is run, or a model.", show_default=False)] = None,
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="ENTRY.py|MODEL", help="An entry file, which is run, or a model.", show_default=False),
+    ] = None,
     *,
     options: Given,
     settings: Given,
@@ -29,8 +32,13 @@ def profile(
     profile: ProfilePath = None,
     no_cache: NoCache = False,
     explain: Annotated[bool, typer.Option("--explain", help="List every row.", rich_help_panel=OUTPUT)] = False,
-    chrome_trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.", rich_help_panel=OUTPUT)] = None,
-    snapshot: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a snapshot for torch's memory visualizer.", rich_help_panel=OUTPUT)] = None,
+    chrome_trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.", rich_help_panel=OUTPUT)
+    ] = None,
+    snapshot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a snapshot for torch's memory visualizer.", rich_help_panel=OUTPUT),
+    ] = None,
     html: Html = None,
     as_json: AsJson = False,
 ) -> int:

@@ -12,7 +12,12 @@ _MODELLED = {
     "lora_targets", "no_lora", "optimizer", "optimizer_dtype", "master_weights", "grad_checkpoint", "attn_impl",
     "flash_attn", "sdpa_backend", "trust_remote_code",
 }  # fmt: skip
-_PRESETS = {"standard": "q k v o", "minimal": "q v", "full": "q k v o gate up down", "all-linear": "q k v o gate up down"}
+_PRESETS = {
+    "standard": "q k v o",
+    "minimal": "q v",
+    "full": "q k v o gate up down",
+    "all-linear": "q k v o gate up down",
+}
 _USE_THE_TRACE = "Use --engine trace."
 
 
@@ -33,10 +38,26 @@ class Decoder(NamedTuple):
     def of(cls, model: Model) -> "Decoder":
         config, kind = model.config, model.config["model_type"]
         heads = config.get("architectures") or ["ForCausalLM"]
-        if kind not in _MODEL_TYPES or model.quantization or config.get("use_sliding_window") or "ForCausalLM" not in str(heads):
-            raise Unsupported(f"the formula covers unquantized {', '.join(_MODEL_TYPES)} language models, not this one. {_USE_THE_TRACE}")
+        if (
+            kind not in _MODEL_TYPES
+            or model.quantization
+            or config.get("use_sliding_window")
+            or "ForCausalLM" not in str(heads)
+        ):
+            raise Unsupported(
+                f"the formula covers unquantized {', '.join(_MODEL_TYPES)} language models, not this one. {_USE_THE_TRACE}"
+            )
         try:
-            sizes = [int(config[key]) for key in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")]
+            sizes = [
+                int(config[key])
+                for key in (
+                    "num_hidden_layers",
+                    "hidden_size",
+                    "intermediate_size",
+                    "num_attention_heads",
+                    "vocab_size",
+                )
+            ]
         except (KeyError, TypeError, ValueError) as error:
             raise Unsupported(f"the formula needs {error} in the config. {_USE_THE_TRACE}") from None
         layers, hidden, inner, count, vocab = sizes
@@ -69,7 +90,9 @@ class Decoder(NamedTuple):
     @property
     def vector_params(self) -> int:
         """Norms and biases."""
-        each = 2 * self.hidden + 2 * self.head_dim * self.qk_norm + sum(self.projections[name][1] for name in self.biased)
+        each = (
+            2 * self.hidden + 2 * self.head_dim * self.qk_norm + sum(self.projections[name][1] for name in self.biased)
+        )
         return self.layers * each + self.hidden
 
     def adapted(self, job: Job) -> list[str]:
@@ -86,11 +109,14 @@ class Decoder(NamedTuple):
 
 def refuse_what_is_not_modelled(job: Job) -> None:
     usual = Job.of(no_lora=job.no_lora)
-    others = [flag(name) for name in Job.model_fields if name not in _MODELLED and getattr(job, name) != getattr(usual, name)]
+    others = [
+        flag(name) for name in Job.model_fields if name not in _MODELLED and getattr(job, name) != getattr(usual, name)
+    ]
     values = {
         "--quant int8": job.quant == "int8",
         f"--kbit-prep {job.kbit_prep}": job.four_bit and job.kbit_prep not in ("peft", "none"),
-        f"--optimizer {job.optimizer}": job.optimizer not in ("adamw", "adamw-fused", "adam8bit", "sgd", "sgd-momentum"),
+        f"--optimizer {job.optimizer}": job.optimizer
+        not in ("adamw", "adamw-fused", "adam8bit", "sgd", "sgd-momentum"),
         "--optimizer-dtype": job.casts_optimizer_state,
     }
     if unmodelled := others + [name for name, applies in values.items() if applies]:

@@ -28,7 +28,10 @@ class Layer:
             return job.attn_impl
         half, ampere = self.width == 2, target.capability >= (8, 0)
         usable = {
-            "cudnn": half and ampere and model.head_dim <= 128 and (target.capability[0] in (9, 10) or job.sdpa_backend == "cudnn"),
+            "cudnn": half
+            and ampere
+            and model.head_dim <= 128
+            and (target.capability[0] in (9, 10) or job.sdpa_backend == "cudnn"),
             "flash": half and ampere and not self.masked,
             "efficient": (model.heads == model.kv_heads or self.masked or job.sdpa_backend == "efficient")
             and (ampere or not half or job.precision == "fp16"),
@@ -50,7 +53,9 @@ class Layer:
         count = sum(name in self.adapted for name in names.split())
         if self.job.no_lora:
             return elements * self.width
-        return 4 * elements * (min(count, 1) if self.width == 4 else count) + 4 * count * self.tokens * (self.job.lora_r or 0)
+        return 4 * elements * (min(count, 1) if self.width == 4 else count) + 4 * count * self.tokens * (
+            self.job.lora_r or 0
+        )
 
     def _norm(self, elements: int) -> int:
         return elements * (4 + self.width * self.job.no_lora)
@@ -68,7 +73,11 @@ class Layer:
     def _attention(self) -> int:
         projection = self._inputs_saved("o", self.queries)
         if self.quadratic:  # The fp32 softmax, and eager's 16-bit copy of it.
-            return self._before_attention + self.scores * (6 if self.attention == "eager" and self.width == 2 else 4) + projection
+            return (
+                self._before_attention
+                + self.scores * (6 if self.attention == "eager" and self.width == 2 else 4)
+                + projection
+            )
         output = self.queries * (2 if self.attention == "flash_attention_2" else self.width)
         shared = self.job.no_lora or (self.width == 4 and self.attention != "flash_attention_2")
         bias = self.masked * self.job.batch_size * self.job.seq_len**2 * self.width
@@ -77,14 +86,23 @@ class Layer:
     @property
     def saved_bytes(self) -> int:
         """Of the MLP's wide tensors it saves the gate, its activation and the up projection."""
-        mlp = self._inputs_saved("gate up", self.hidden) + 3 * self.inner * self.width + self._inputs_saved("down", self.inner)
+        mlp = (
+            self._inputs_saved("gate up", self.hidden)
+            + 3 * self.inner * self.width
+            + self._inputs_saved("down", self.inner)
+        )
         return self._attention + self._norm(self.hidden) + mlp
 
     @property
     def forward_bytes(self) -> int:
         kept = 0 if self.job.grad_checkpoint else self.saved_bytes
-        scores = self.scores * (8 if self.width == 4 or self.job.precision == "bf16" else 6) + self.scores * 5 * (self.attention == "sdpa math")
-        return max(kept, scores + 4 * self.queries * self.width, 3 * self.inner * self.width) + 3 * self.hidden * self.width
+        scores = self.scores * (8 if self.width == 4 or self.job.precision == "bf16" else 6) + self.scores * 5 * (
+            self.attention == "sdpa math"
+        )
+        return (
+            max(kept, scores + 4 * self.queries * self.width, 3 * self.inner * self.width)
+            + 3 * self.hidden * self.width
+        )
 
     @property
     def backward_bytes(self) -> dict[str, tuple[int, float]]:
@@ -93,7 +111,9 @@ class Layer:
         product = self._inputs_saved("down", self.inner)
         # The product's gradient makes two more; by then the product itself is gone.
         mlp = self.saved_bytes + flowing + max(3 * self.inner * self.width - product, self.inner * self.width)
-        if self.quadratic:  # The softmax, its gradient, their product and the result, which fp16 eager makes in 16 bits.
+        if (
+            self.quadratic
+        ):  # The softmax, its gradient, their product and the result, which fp16 eager makes in 16 bits.
             halved = self.attention == "eager" and self.width == 2 and self.job.precision == "fp16"
             kernel = self._before_attention + self.scores * (14 if halved else 16)
         else:

@@ -112,18 +112,39 @@ def _passes(model: Decoder, job: Job, layer: Layer, trained: int, width: int) ->
         return part("activation", "fp32 logits of the loss", count, tokens, model.vocab, 4)
 
     at_loss = [saved(model.layers), unsaved, mask, final_norm, logits]
-    head_backward = [part("activation", "gradient of the logits", tokens, model.vocab, layer.width), part("gradient", "head's gradient", head)]
+    head_backward = [
+        part("activation", "gradient of the logits", tokens, model.vocab, layer.width),
+        part("gradient", "head's gradient", head),
+    ]
     moments = [
         Moment("forward", "the loss", [*at_loss, fp32_logits(1 + (layer.width != 4))]),
-        Moment("forward", "the last layer", [saved(model.layers - 1), mask, part("activation", "one layer at work", layer.forward_bytes)]),
+        Moment(
+            "forward",
+            "the last layer",
+            [saved(model.layers - 1), mask, part("activation", "one layer at work", layer.forward_bytes)],
+        ),
         Moment("backward", "the loss's backward", [*at_loss, fp32_logits(3)]),
         Moment("backward", "the head's backward", [*at_loss, *head_backward]),
     ]
     for name, below in (("last", model.layers - 1), ("first", 0)):
         gradients = part("gradient", "gradients so far", head + per_layer * (model.layers - 1 - below))
         for place, (working, done) in layer.backward_bytes.items():
-            parts = [saved(below), mask, logits, gradients, part("gradient", "this layer's gradients", per_layer * done)]
-            at_work = part("activation", "one layer at work", working + hidden * layer.width * job.grad_checkpoint * (layer.width != 4))
+            parts = [
+                saved(below),
+                mask,
+                logits,
+                gradients,
+                part("gradient", "this layer's gradients", per_layer * done),
+            ]
+            at_work = part(
+                "activation",
+                "one layer at work",
+                working + hidden * layer.width * job.grad_checkpoint * (layer.width != 4),
+            )
             moments.append(Moment("backward", f"the {name} layer's {place} backward", [*parts, at_work]))
-    embedding = [part("gradient", "gradients", trained, width), part("gradient", "tied embedding's gradient", 2 * head * model.tied), logits]
+    embedding = [
+        part("gradient", "gradients", trained, width),
+        part("gradient", "tied embedding's gradient", 2 * head * model.tied),
+        logits,
+    ]
     return [*moments, Moment("backward", "the embedding's backward", embedding)]

@@ -31,7 +31,11 @@ class Witness:
         def watched_sdpa(*args: Any, **kwargs: Any) -> torch.Tensor:
             result = sdpa(*args, **kwargs)
             # The backward node names the kernel that ran. Without one, torch is asked what it chose.
-            ran = result.grad_fn.name() if result.grad_fn else SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name.title()
+            ran = (
+                result.grad_fn.name()
+                if result.grad_fn
+                else SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name.title()
+            )
             if result.grad_fn or not torch.is_autocast_enabled(result.device.type):
                 self.backends.add(next((name for word, name in _BACKENDS.items() if word in ran), "math"))
             return result
@@ -82,4 +86,6 @@ def audit(model: Any, blueprint: Blueprint, witness: Witness, state_dtypes: set[
     }  # fmt: skip
     for message, applies in mismatches.items():
         if applies:
-            raise FitcheckError(f"the run is not what its label says: {message}. Change the options to match; nothing was saved.")
+            raise FitcheckError(
+                f"the run is not what its label says: {message}. Change the options to match; nothing was saved."
+            )

@@ -31,7 +31,12 @@ class RealMachine:
         self._model: nn.Module | None = None
 
     def load(self, blueprint: Blueprint) -> nn.Module:
-        if blueprint.model.quantization and not blueprint.stored_in_bnb and self.random_weights and not blueprint.job.dequantize:
+        if (
+            blueprint.model.quantization
+            and not blueprint.stored_in_bnb
+            and self.random_weights
+            and not blueprint.job.dequantize
+        ):
             raise Unsupported("a packed checkpoint cannot be made up. Drop --random-weights, or add --dequantize.")
         if self.random_weights and blueprint.bnb_config is None:
             return self._random(blueprint)
@@ -53,9 +58,14 @@ class RealMachine:
         return model
 
     def _pretrained(self, blueprint: Blueprint, location: str | None) -> nn.Module:
-        config, settings = copy.deepcopy(blueprint.config), blueprint.arguments | {"use_kernels": blueprint.job.fused_kernels}
+        config, settings = (
+            copy.deepcopy(blueprint.config),
+            blueprint.arguments | {"use_kernels": blueprint.job.fused_kernels},
+        )
         if blueprint.model.quantization and not self.random_weights:
-            config.quantization_config = blueprint.model.quantization | ({"dequantize": True} if blueprint.job.dequantize else {})
+            config.quantization_config = blueprint.model.quantization | (
+                {"dequantize": True} if blueprint.job.dequantize else {}
+            )
         elif blueprint.bnb_config is not None:
             settings["quantization_config"] = blueprint.bnb_config
         if blueprint.bnb_config is not None or blueprint.model.quantization or blueprint.job.fused_kernels:
@@ -64,7 +74,9 @@ class RealMachine:
         try:
             model = blueprint.auto_class.from_pretrained(location, config=config, **settings)
         except OSError as error:
-            raise FitcheckError(f"cannot load the weights of {blueprint.model.id} ({first_line(error)[:120]}). Add --random-weights.") from None
+            raise FitcheckError(
+                f"cannot load the weights of {blueprint.model.id} ({first_line(error)[:120]}). Add --random-weights."
+            ) from None
         if not self.target.on_gpu:  # Weights that are mapped from their file bypass the allocator.
             for parameter in model.parameters():
                 if type(parameter) is nn.Parameter:
@@ -92,7 +104,9 @@ class RealMachine:
         if name == "liger":
             from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-            return lambda hidden, weight, targets: liger_fused_linear_cross_entropy(hidden, weight, targets, reduction="sum")
+            return lambda hidden, weight, targets: liger_fused_linear_cross_entropy(
+                hidden, weight, targets, reduction="sum"
+            )
         if name == "cce":
             from cut_cross_entropy import linear_cross_entropy
 

@@ -17,7 +17,11 @@ def open_device(name: str, notes: list[str]) -> Probe:
     if name.lower() == "cpu":
         return CpuProbe()
     if not torch.cuda.is_available():
-        why = "this is a CPU build of torch" if torch.version.cuda is None and torch.version.hip is None else "torch finds none"
+        why = (
+            "this is a CPU build of torch"
+            if torch.version.cuda is None and torch.version.hip is None
+            else "torch finds none"
+        )
         raise FitcheckError(f"there is no GPU to run on: {why}. Add --device cpu to run on the CPU.")
     index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= count:
@@ -28,7 +32,9 @@ def open_device(name: str, notes: list[str]) -> Probe:
         notes.append(f"Using cuda:{index}, {gpu.name}, of {count} devices; --device cuda:N chooses.")
     others = probe.context_bytes() / MIB - gpu.context - gpu.context_doubt_mib
     if others > 0:
-        notes.append(f"Other processes seem to hold {others:,.0f} MiB or more on this card; the process tier will include it.")
+        notes.append(
+            f"Other processes seem to hold {others:,.0f} MiB or more on this card; the process tier will include it."
+        )
     return probe
 
 
@@ -36,7 +42,9 @@ def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
     if job.zero_stage or job.parallel == "device-map":
         raise Unsupported(f"measure runs DDP and FSDP, not {job.parallel}. Use `fitcheck estimate` for it.")
     if job.num_gpus != int(os.environ.get("WORLD_SIZE", 1)) or (job.fsdp and "RANK" not in os.environ):
-        raise FitcheckError(f"start one process for each GPU: torchrun --nproc-per-node {job.num_gpus} -m fitcheck measure ...")
+        raise FitcheckError(
+            f"start one process for each GPU: torchrun --nproc-per-node {job.num_gpus} -m fitcheck measure ..."
+        )
     gpu_only = {
         "--attn-impl flash_attention_2": (job.attn_impl == "flash_attention_2", "flash_attn"),
         "--loss liger": (job.loss == "liger", "liger_kernel"),
@@ -57,4 +65,6 @@ def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
         if asked and option in gpu_only and not on_gpu:
             raise Unsupported(f"{option} needs a GPU. Drop it to measure on the CPU.")
         if asked and find_spec(package) is None:
-            raise Unsupported(f"{option} needs the package {package.replace('_', '-')}. Install it, or drop the option.")
+            raise Unsupported(
+                f"{option} needs the package {package.replace('_', '-')}. Install it, or drop the option."
+            )

@@ -65,7 +65,9 @@ def measure(model: Model, job: Job, settings: MeasureSettings, probe: Probe) -> 
     return Measurement(**found)
 
 
-def _run(workload: Workload | Generation, machine: RealMachine, settings: MeasureSettings, found: dict[str, Any]) -> None:
+def _run(
+    workload: Workload | Generation, machine: RealMachine, settings: MeasureSettings, found: dict[str, Any]
+) -> None:
     probe, job, witness = machine.probe, workload.job, audit.Witness()
     workload.load()
     loaded = machine.readings["load"][-1].allocated
@@ -97,12 +99,18 @@ def _run(workload: Workload | Generation, machine: RealMachine, settings: Measur
     masters = [master for _, master in workload.updater.masters] if isinstance(workload, Workload) else []
     state_bytes, master_bytes = (sum(it.nbytes for it in tensors) for tensors in (state, masters))
     whole_step = job.grad_accum <= MOST_BATCHES_RUN and not job.eval_batch_size
-    found |= {f"peak_{phase}_mib": max(it.peak_allocated for it in machine.readings[phase]) / MIB for phase in STEP_PHASES if machine.readings[phase]}
+    found |= {
+        f"peak_{phase}_mib": max(it.peak_allocated for it in machine.readings[phase]) / MIB
+        for phase in STEP_PHASES
+        if machine.readings[phase]
+    }
     found |= {
         "cuda_context_mib": _mib(context),
         "peak_allocated_mib": timed.peak_allocated / MIB,
         "peak_reserved_mib": _mib(timed.peak_reserved),
-        "process_mib": None if timed.peak_reserved is None or context is None else (timed.peak_reserved + context) / MIB,
+        "process_mib": None
+        if timed.peak_reserved is None or context is None
+        else (timed.peak_reserved + context) / MIB,
         "optimizer_state_mib": state_bytes / MIB,
         "optimizer_state_dtype": audit.dtype_names(it.dtype for it in state),
         "master_weight_mib": master_bytes / MIB,

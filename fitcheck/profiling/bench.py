@@ -26,15 +26,21 @@ class Case(NamedTuple):
 
 
 def _transformer(width: int) -> nn.Module:
-    return nn.Sequential(*(nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True) for _ in range(2)))
+    return nn.Sequential(
+        *(nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True) for _ in range(2))
+    )
 
 
 # For a width: the case. The first dimension of the first input counts the examples.
 CASES: dict[str, Callable[[int], Case]] = {
     "linear": lambda n: Case(f"{2 * n}×{n} to {4 * n}", lambda: nn.Linear(n, 4 * n), [(2 * n, n)]),
     "matmul": lambda n: Case(f"{2 * n}×{2 * n}×{2 * n}", lambda: torch.matmul, [(2 * n, 2 * n)] * 2),
-    "attention": lambda n: Case(f"2×8 heads×{n}×64", lambda: nn.functional.scaled_dot_product_attention, [(2, 8, n, 64)] * 3),
-    "conv": lambda n: Case(f"8×{n // 4}×28×28, 3×3", lambda: nn.Conv2d(n // 4, n // 4, 3, padding=1), [(8, n // 4, 28, 28)]),
+    "attention": lambda n: Case(
+        f"2×8 heads×{n}×64", lambda: nn.functional.scaled_dot_product_attention, [(2, 8, n, 64)] * 3
+    ),
+    "conv": lambda n: Case(
+        f"8×{n // 4}×28×28, 3×3", lambda: nn.Conv2d(n // 4, n // 4, 3, padding=1), [(8, n // 4, 28, 28)]
+    ),
     "rnn": lambda n: Case(f"16×32 steps×{n}", lambda: nn.RNN(n, n, batch_first=True), [(16, 32, n)]),
     "lstm": lambda n: Case(f"16×32 steps×{n}", lambda: nn.LSTM(n, n, batch_first=True), [(16, 32, n)]),
     "elementwise": lambda n: Case(f"{n}×8192", lambda: torch.mul, [(n, 8192)] * 2),
@@ -45,8 +51,17 @@ CASES: dict[str, Callable[[int], Case]] = {
 def run_bench(settings: BenchSettings, probe: Probe) -> Benchmark:
     device, gpu = probe.device, probe.gpu()
     widths = (1024, 2048, 4096) if gpu else (256, 512, 1024)
-    usual = "fp32,fp16" + ",bf16" * (gpu.half == "bf16") if gpu else "fp32,bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-    names, dtypes = _choices("--ops", settings.ops or ",".join(CASES), CASES), _choices("--dtypes", settings.dtypes or usual, DTYPES)
+    usual = (
+        "fp32,fp16" + ",bf16" * (gpu.half == "bf16")
+        if gpu
+        else "fp32,bf16"
+        if torch.cpu._is_avx512_bf16_supported()
+        else "fp32"
+    )
+    names, dtypes = (
+        _choices("--ops", settings.ops or ",".join(CASES), CASES),
+        _choices("--dtypes", settings.dtypes or usual, DTYPES),
+    )
     clock = _Clock(device, 0.05 if settings.quick else 0.3)
     timings = []
     with quiet():
@@ -56,7 +71,9 @@ def run_bench(settings: BenchSettings, probe: Probe) -> Benchmark:
         launch = _launch_seconds(clock)
     if settings.entry:
         timings.append(_time_entry(Path(settings.entry), probe))
-    return Benchmark(device=gpu.name if gpu else "cpu", empty_seconds=clock.empty, timings=timings, rates=_rates(timings, launch))
+    return Benchmark(
+        device=gpu.name if gpu else "cpu", empty_seconds=clock.empty, timings=timings, rates=_rates(timings, launch)
+    )
 
 
 def _choices(option: str, given: str, known: dict[str, object] | dict[str, Callable[[int], Case]]) -> list[str]:
@@ -76,7 +93,9 @@ class _Clock:
         return max(1e-9, timing.time_calls(function, self.device, self.round_seconds, most_rounds=5)[0] - self.empty)
 
 
-def _passes(case: Case, dtype: str, device: torch.device) -> tuple[Callable[[], Tensor], Callable[[Tensor], object], list[Tensor]]:
+def _passes(
+    case: Case, dtype: str, device: torch.device
+) -> tuple[Callable[[], Tensor], Callable[[Tensor], object], list[Tensor]]:
     layer = case.layer()
     inputs = [torch.randn(shape, dtype=DTYPES[dtype], device=device, requires_grad=True) for shape in case.shapes]
     leaves = inputs + (list(layer.to(device, DTYPES[dtype]).parameters()) if isinstance(layer, nn.Module) else [])
@@ -100,11 +119,26 @@ def _time_case(name: str, case: Case, dtype: str, clock: _Clock) -> Iterator[Tim
     result = forward()
     nbytes = sum(it.nbytes for it in leaves) + result.nbytes
     yield _row(name, case.size, dtype, "forward", clock(forward), work["forward"], nbytes, case.shapes[0][0])
-    yield _row(name, case.size, dtype, "backward", clock(lambda: backward(result)), work["backward"], 2 * nbytes, case.shapes[0][0])
+    yield _row(
+        name,
+        case.size,
+        dtype,
+        "backward",
+        clock(lambda: backward(result)),
+        work["backward"],
+        2 * nbytes,
+        case.shapes[0][0],
+    )
 
 
-def _row(op: str, size: str, dtype: str, direction: str, seconds: float, flops: float, nbytes: float, examples: int) -> Timing:
-    figures = {"tflops": flops / seconds / 1e12, "flops_per_byte": flops / max(nbytes, 1), "bandwidth_gb_s": nbytes / seconds / 1e9}
+def _row(
+    op: str, size: str, dtype: str, direction: str, seconds: float, flops: float, nbytes: float, examples: int
+) -> Timing:
+    figures = {
+        "tflops": flops / seconds / 1e12,
+        "flops_per_byte": flops / max(nbytes, 1),
+        "bandwidth_gb_s": nbytes / seconds / 1e9,
+    }
     named = {"op": op, "size": size, "dtype": dtype, "direction": direction}
     return Timing.model_validate(named | figures | {"seconds": seconds, "examples_per_second": examples / seconds})
 
@@ -114,7 +148,16 @@ def _time_entry(path: Path, probe: Probe) -> Timing:
     tape = tracing.trace_subject(entry, None, CPU)
     flops, nbytes = (sum(getattr(op, field) * op.calls for op in tape.ops) for field in ("flops", "nbytes"))
     size = tape.facts["batch_size"]
-    return _row("model", f"{path.name}, batch {size}", "own", "step", timing.run_subject(entry, None, probe).step_seconds, flops, nbytes, size)
+    return _row(
+        "model",
+        f"{path.name}, batch {size}",
+        "own",
+        "step",
+        timing.run_subject(entry, None, probe).step_seconds,
+        flops,
+        nbytes,
+        size,
+    )
 
 
 def _launch_seconds(clock: _Clock) -> float:
@@ -129,4 +172,8 @@ def _rates(timings: list[Timing], launch_seconds: float) -> Rates | None:
     matmuls = [it for it in timings if it.op in ("linear", "matmul")]
     streams = [it.bandwidth_gb_s for it in timings if it.op == "elementwise" and it.direction == "forward"]
     tflops = {dtype: median(it.tflops for it in matmuls if it.dtype == dtype) for dtype in {it.dtype for it in matmuls}}
-    return Rates(tflops=tflops, bandwidth_gb_s=median(streams), launch_us=launch_seconds * 1e6) if streams and "fp32" in tflops else None
+    return (
+        Rates(tflops=tflops, bandwidth_gb_s=median(streams), launch_us=launch_seconds * 1e6)
+        if streams and "fp32" in tflops
+        else None
+    )

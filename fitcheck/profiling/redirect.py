@@ -48,7 +48,10 @@ def cuda_means(device: torch.device) -> Iterator[None]:
         for name in ("synchronize", "empty_cache", "set_device"):
             stack.enter_context(swap(torch.cuda, name, lambda *_, **__: None))
         # Moving to meta would otherwise make new parameters, and untie the tied ones.
-        stack.callback(torch.__future__.set_swap_module_params_on_conversion, torch.__future__.get_swap_module_params_on_conversion())
+        stack.callback(
+            torch.__future__.set_swap_module_params_on_conversion,
+            torch.__future__.get_swap_module_params_on_conversion(),
+        )
         torch.__future__.set_swap_module_params_on_conversion(device.type == "meta")
         stack.enter_context(_Redirect(device))
         yield

@@ -21,7 +21,11 @@ from fitcheck.spec.errors import FitcheckError, first_line
 from fitcheck.workload.libraries import swap
 
 _PROVIDERS = ("model_provider", "input_provider", "iteration_provider")
-NOT_THE_USERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, str(Path(__file__).parent.parent), "<frozen")
+NOT_THE_USERS = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    str(Path(__file__).parent.parent),
+    "<frozen",
+)
 
 
 class Providers(NamedTuple):
@@ -37,7 +41,9 @@ class Subject(NamedTuple):
     providers: Callable[[], Providers]
     """Called for each run, as an entry file may make tensors as it is imported."""
 
-    def build(self, device: torch.device, batch_size: int | None, checkpointed: Sequence[str] = ()) -> tuple[nn.Module, Callable[[], Any], int]:
+    def build(
+        self, device: torch.device, batch_size: int | None, checkpointed: Sequence[str] = ()
+    ) -> tuple[nn.Module, Callable[[], Any], int]:
         """The model on the device, a function that runs one step, and the batch size."""
         providers = self.providers()
         model = providers.model()
@@ -48,7 +54,9 @@ class Subject(NamedTuple):
         default = getattr(providers.inputs, "__defaults__", None)
         size = batch_size or (default[0] if default and isinstance(default[0], int) else 1)
         made = providers.inputs(size)
-        inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), made if isinstance(made, tuple | list) else (made,))
+        inputs = tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(device), made if isinstance(made, tuple | list) else (made,)
+        )
         return model, partial(providers.iteration(model), *inputs), size
 
 
@@ -68,7 +76,10 @@ def from_file(path: Path) -> Subject:
             sys.path.insert(0, folder)
         with swap(sys, "argv", [str(path)]):
             defined = runpy.run_path(str(path), run_name="fitcheck_entry")
-        found = [defined.get(name) or defined.get(f"skyline_{name}") or defined.get(f"deepview_{name}") for name in _PROVIDERS]
+        found = [
+            defined.get(name) or defined.get(f"skyline_{name}") or defined.get(f"deepview_{name}")
+            for name in _PROVIDERS
+        ]
         for name, function in zip(_PROVIDERS, found, strict=True):
             if not callable(function):
                 raise FitcheckError(f"{path} does not define {name}(). An entry file needs {', '.join(_PROVIDERS)}.")
@@ -84,12 +95,20 @@ def from_module(model: nn.Module, inputs: Any, iteration: Callable[[nn.Module], 
 
     def hollow_copy() -> nn.Module:
         """The parameters are made anew on the CPU, so that none of the user's is read, or copied on a GPU."""
-        fresh = {id(it): nn.Parameter(torch.empty(it.shape, dtype=it.dtype).normal_(0, 0.02), it.requires_grad) for it in model.parameters() if it.is_floating_point()}
+        fresh = {
+            id(it): nn.Parameter(torch.empty(it.shape, dtype=it.dtype).normal_(0, 0.02), it.requires_grad)
+            for it in model.parameters()
+            if it.is_floating_point()
+        }
         return copy.deepcopy(model, fresh)
 
     def resized(batch_size: int = given) -> Any:
         rows = torch.arange(batch_size) % given
-        found = tree_map_only(torch.Tensor, lambda it: it.detach().cpu()[rows] if it.ndim and len(it) == given else it.detach().cpu(), inputs)
+        found = tree_map_only(
+            torch.Tensor,
+            lambda it: it.detach().cpu()[rows] if it.ndim and len(it) == given else it.detach().cpu(),
+            inputs,
+        )
         return found if isinstance(found, tuple | list) else (found,)
 
     return Subject(type(model).__name__, lambda: Providers(hollow_copy, resized, iteration or _adamw_step))
@@ -126,6 +145,10 @@ def showing_the_users_lines(name: str) -> Iterator[None]:
         lines = [f"{it.filename}:{it.lineno} in {it.name}: {it.line}" for it in frames[-10:]]
         if isinstance(error, SyntaxError):
             lines.append(f"{error.filename}:{error.lineno}: {(error.text or '').strip()}")
-        failure = error if isinstance(error, FitcheckError) else FitcheckError(f"{name} raised {type(error).__name__}: {first_line(error)}")
+        failure = (
+            error
+            if isinstance(error, FitcheckError)
+            else FitcheckError(f"{name} raised {type(error).__name__}: {first_line(error)}")
+        )
         failure.details = tuple(lines)
         raise failure from (None if failure is error else error)

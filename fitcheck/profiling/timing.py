@@ -25,7 +25,9 @@ _MOST_ROUNDS = 10
 
 
 def open_device(name: str) -> Probe:
-    return preflight.open_device(("cuda" if torch.cuda.is_available() else "cpu") if name.lower() == "auto" else name, [])
+    return preflight.open_device(
+        ("cuda" if torch.cuda.is_available() else "cpu") if name.lower() == "auto" else name, []
+    )
 
 
 def stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:
@@ -57,7 +59,9 @@ def settle(one_round: Callable[[], float], most_rounds: int = _MOST_ROUNDS) -> t
     return median(rounds), False
 
 
-def time_calls(function: Callable[[], Any], device: torch.device, round_seconds: float, most_rounds: int = _MOST_ROUNDS) -> tuple[float, bool]:
+def time_calls(
+    function: Callable[[], Any], device: torch.device, round_seconds: float, most_rounds: int = _MOST_ROUNDS
+) -> tuple[float, bool]:
     """Seconds for one call. The first, which warms up, also tells how many calls make a round."""
 
     def one_round(calls: int) -> float:
@@ -132,4 +136,9 @@ def _timed(build: Callable[[], Callable[[], Any]], probe: Probe) -> Timed:
         return totals.total()
 
     settled &= settle(by_operator)[1]
-    return Timed(seconds, settled, peak, [TimedOperator(name=name, calls=calls[name], seconds=total) for name, total in totals.most_common()])
+    return Timed(
+        seconds,
+        settled,
+        peak,
+        [TimedOperator(name=name, calls=calls[name], seconds=total) for name, total in totals.most_common()],
+    )

@@ -58,7 +58,13 @@ def trace_subject(subject: Subject, batch_size: int | None, target: Target, chec
         ledger.mark("optimizer")
 
     with ExitStack() as stack:
-        for context in (showing_the_users_lines(subject.name), quiet(), bnb.without_a_driver(recorder), recording(recorder, []), cuda_means(_META)):
+        for context in (
+            showing_the_users_lines(subject.name),
+            quiet(),
+            bnb.without_a_driver(recorder),
+            recording(recorder, []),
+            cuda_means(_META),
+        ):
             stack.enter_context(context)
         stack.callback(nn.modules.module.register_module_parameter_registration_hook(note_birth).remove)
         stack.callback(register_optimizer_step_post_hook(label_state).remove)

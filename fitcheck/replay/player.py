@@ -78,7 +78,9 @@ class _Counter(Allocator):
         self.allocated -= block.size
 
 
-def replay(tape: Tape, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool = False) -> Replay:
+def replay(
+    tape: Tape, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool = False
+) -> Replay:
     """Run the tape to its end, or to the first request that a card of `limit_bytes` cannot serve."""
     kind = ExpandableAllocator if conf and conf.expandable_segments else Allocator
     return play(tape, kind(conf, limit_bytes, oldest_first))

@@ -34,14 +34,27 @@ def memory_snapshot(tape: Tape) -> bytes:
         common = {"stream": it.stream, "time_us": time, "frames": _frames(it)}
         if event < 0:
             block = blocks.pop(~event)
-            trace += [common | {"action": action, "addr": block.address, "size": it.nbytes} for action in ("free_requested", "free_completed")]
+            trace += [
+                common | {"action": action, "addr": block.address, "size": it.nbytes}
+                for action in ("free_requested", "free_completed")
+            ]
             allocator.free(block)
             continue
         before = allocator.reserved
         block = blocks[event] = allocator.malloc(it.nbytes, it.stream)
         if size := allocator.reserved - before:
             kind = "small" if block.pool.small else "large"
-            segments.append({"device": 0, "address": block.address, "total_size": size, "stream": it.stream, "segment_type": kind, "segment_pool_id": (0, 0), "frames": []})
+            segments.append(
+                {
+                    "device": 0,
+                    "address": block.address,
+                    "total_size": size,
+                    "stream": it.stream,
+                    "segment_type": kind,
+                    "segment_pool_id": (0, 0),
+                    "frames": [],
+                }
+            )
             trace.append(common | {"action": "segment_alloc", "addr": block.address, "size": size})
         trace.append(common | {"action": "alloc", "addr": block.address, "size": it.nbytes})
     owners = {block.address: tape.allocations[index] for index, block in blocks.items()}
@@ -57,7 +70,11 @@ def _blocks(block: Block | None, owners: dict[int, Allocation]) -> list[dict[str
     found = []
     while block:
         owner = owners.get(block.address)
-        state = {"state": "active_allocated", "requested_size": owner.nbytes, "frames": _frames(owner)} if owner else {"state": "inactive", "requested_size": 0, "frames": []}
+        state = (
+            {"state": "active_allocated", "requested_size": owner.nbytes, "frames": _frames(owner)}
+            if owner
+            else {"state": "inactive", "requested_size": 0, "frames": []}
+        )
         found.append({"address": block.address, "size": block.size} | state)
         block = block.next
     return found
@@ -65,4 +82,10 @@ def _blocks(block: Block | None, owners: dict[int, Allocation]) -> list[dict[str
 
 def _frames(it: Allocation) -> list[dict[str, Any]]:
     file, _, line = it.line.rpartition(":")
-    return [{"name": f"{it.module} {it.op} {list(it.shape)} {it.dtype}".strip(), "filename": file or it.kind, "line": int(line or 0)}]
+    return [
+        {
+            "name": f"{it.module} {it.op} {list(it.shape)} {it.dtype}".strip(),
+            "filename": file or it.kind,
+            "line": int(line or 0),
+        }
+    ]

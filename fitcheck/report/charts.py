@@ -11,7 +11,14 @@ from fitcheck.spec.run import TIERS, Comparison
 
 Figure = dict[str, Any]
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
-_COLOURS = {"weight": "#0072b2", "lora": "#56b4e9", "optimizer": "#cc79a7", "gradient": "#009e73", "activation": "#e69f00", "overhead": "#999999"}
+_COLOURS = {
+    "weight": "#0072b2",
+    "lora": "#56b4e9",
+    "optimizer": "#cc79a7",
+    "gradient": "#009e73",
+    "activation": "#e69f00",
+    "overhead": "#999999",
+}
 _LIMIT, _NEUTRAL = "#d55e00", "#888888"
 _VERDICTS = {Verdict.FITS: "#2e9e6b", Verdict.TIGHT: "#d9a400", Verdict.OOM: "#c8553d"}
 
@@ -34,25 +41,76 @@ def timeline(answer: Estimate) -> Figure:
         {"name": "reserved", "x": steps, "y": [it.reserved_mib for it in moments], "text": names, "mode": "lines", "line": {"color": _NEUTRAL, "dash": "dot"}, "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}"},
         {"name": "card, less the context", "x": [0, steps[-1]], "y": [room, room], "mode": "lines", "line": {"color": _LIMIT}, "hoverinfo": "skip"},
     ]  # fmt: skip
-    phases = [(phase, [at for at, _ in group]) for phase, group in groupby(enumerate(moments), key=lambda pair: pair[1].phase)]
-    borders = [{"type": "line", "x0": ats[0], "x1": ats[0], "yref": "paper", "y0": 0, "y1": 1, "line": {"color": _NEUTRAL, "width": 1}} for _, ats in phases[1:]]
-    axis = {"tickvals": [(ats[0] + ats[-1]) / 2 for _, ats in phases], "ticktext": [phase for phase, _ in phases], "showgrid": False, "unifiedhovertitle": {"text": " "}}
-    layout = {"height": 420, "hovermode": "x unified", "shapes": borders, "xaxis": axis, "yaxis": {"title": {"text": "MiB"}, "rangemode": "tozero"}}
+    phases = [
+        (phase, [at for at, _ in group]) for phase, group in groupby(enumerate(moments), key=lambda pair: pair[1].phase)
+    ]
+    borders = [
+        {
+            "type": "line",
+            "x0": ats[0],
+            "x1": ats[0],
+            "yref": "paper",
+            "y0": 0,
+            "y1": 1,
+            "line": {"color": _NEUTRAL, "width": 1},
+        }
+        for _, ats in phases[1:]
+    ]
+    axis = {
+        "tickvals": [(ats[0] + ats[-1]) / 2 for _, ats in phases],
+        "ticktext": [phase for phase, _ in phases],
+        "showgrid": False,
+        "unifiedhovertitle": {"text": " "},
+    }
+    layout = {
+        "height": 420,
+        "hovermode": "x unified",
+        "shapes": borders,
+        "xaxis": axis,
+        "yaxis": {"title": {"text": "MiB"}, "rangemode": "tozero"},
+    }
     return {"title": "Memory through the step", "data": data, "layout": layout}
 
 
 def bars(title: str, shares: list[Share]) -> Figure:
     """Names sit above their bars, which leaves a narrow screen its width."""
     rows = list(range(len(shares)))
-    names = [{"x": 0, "y": row, "yshift": 14, "xanchor": "left", "showarrow": False, "text": f"{_label(it.name)}: {it.mib:,.0f} MiB"} for row, it in enumerate(shares)]
-    data = [{"type": "bar", "orientation": "h", "x": [it.mib for it in shares], "y": rows, "width": 0.3, "marker": {"color": _COLOURS["weight"]}, "hoverinfo": "skip"}]
-    layout = {"height": 50 + 36 * len(shares), "annotations": names, "yaxis": {"visible": False, "range": [len(shares) - 0.5, -0.8]}, "xaxis": {"title": {"text": "MiB"}}}
+    names = [
+        {
+            "x": 0,
+            "y": row,
+            "yshift": 14,
+            "xanchor": "left",
+            "showarrow": False,
+            "text": f"{_label(it.name)}: {it.mib:,.0f} MiB",
+        }
+        for row, it in enumerate(shares)
+    ]
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "x": [it.mib for it in shares],
+            "y": rows,
+            "width": 0.3,
+            "marker": {"color": _COLOURS["weight"]},
+            "hoverinfo": "skip",
+        }
+    ]
+    layout = {
+        "height": 50 + 36 * len(shares),
+        "annotations": names,
+        "yaxis": {"visible": False, "range": [len(shares) - 0.5, -0.8]},
+        "xaxis": {"title": {"text": "MiB"}},
+    }
     return {"title": title, "data": data, "layout": layout}
 
 
 def predicted_against_measured(comparison: Comparison) -> Figure:
     data: list[Figure] = []
-    for tier, colour, symbol in zip(TIERS, ("weight", "activation", "gradient"), ("circle", "diamond-open", "cross-thin-open"), strict=True):
+    for tier, colour, symbol in zip(
+        TIERS, ("weight", "activation", "gradient"), ("circle", "diamond-open", "cross-thin-open"), strict=True
+    ):
         points = [(run, check) for run in comparison.runs for check in run.tiers if check.name == tier]
         data.append({
             "name": tier, "mode": "markers", "marker": {"color": _COLOURS[colour], "symbol": symbol, "size": 9},
@@ -61,7 +119,16 @@ def predicted_against_measured(comparison: Comparison) -> Figure:
             "hovertemplate": "%{text}",
         })  # fmt: skip
     top = 1.05 * max((size for trace in data for size in trace["x"] + trace["y"]), default=1)
-    data.append({"name": "exact", "x": [0, top], "y": [0, top], "mode": "lines", "line": {"color": _NEUTRAL, "width": 1}, "hoverinfo": "skip"})
+    data.append(
+        {
+            "name": "exact",
+            "x": [0, top],
+            "y": [0, top],
+            "mode": "lines",
+            "line": {"color": _NEUTRAL, "width": 1},
+            "hoverinfo": "skip",
+        }
+    )
     up, across = ("this run", "baseline") if comparison.baseline else ("predicted", "measured")
     layout = {"height": 460, "xaxis": {"title": {"text": f"{across}, MiB"}}, "yaxis": {"title": {"text": f"{up}, MiB"}}}
     return {"title": f"{up.capitalize()} against {across}", "data": data, "layout": layout}
@@ -76,5 +143,8 @@ def fit_map(cells: list[Cell]) -> Figure:
         "text": ["no" if it.verdict is Verdict.OOM else it.verdict.value for it in cells], "texttemplate": "%{text}", "textfont": {"color": "white"},
         "hovertext": [f"{it.process_mib:,.0f} MiB" if it.process_mib else "follows from a neighbour" for it in cells], "hoverinfo": "text",
     }]  # fmt: skip
-    axes = {name: {"type": "category", "showgrid": False, "title": {"text": title}} for name, title in (("xaxis", "batch"), ("yaxis", "length"))}
+    axes = {
+        name: {"type": "category", "showgrid": False, "title": {"text": title}}
+        for name, title in (("xaxis", "batch"), ("yaxis", "length"))
+    }
     return {"title": "What fits, with the first setting", "data": data, "layout": {"height": 340, **axes}}

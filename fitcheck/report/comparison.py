@@ -21,7 +21,10 @@ _MARKDOWN_HEADING = "| model | GPU | job | predicted MiB | measured MiB | tensor
 def show(comparison: Comparison) -> RenderableType:
     runs = comparison.runs
     names = ("this run", "baseline") if comparison.baseline else ("predicted", "measured")
-    parts: list[RenderableType] = [notes("baseline", filter(None, [comparison.baseline])), notes("differs ", comparison.changed)]
+    parts: list[RenderableType] = [
+        notes("baseline", filter(None, [comparison.baseline])),
+        notes("differs ", comparison.changed),
+    ]
     if len(runs) == 1:
         return Group(*parts, text(f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}"), *_one_run(runs[0], names))
     shown = runs if len(runs) <= _MOST_ROWS else sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
@@ -40,10 +43,23 @@ def show(comparison: Comparison) -> RenderableType:
         *parts,
         table([heading, *(f">{tier}" for tier in TIERS)], rows),
         "",
-        table(["spot check", ">mean", ">worst"], [(name, f"{fmean(found):.2f}%", f"{max(found):.2f}%") for name, found in spots.items()]),
+        table(
+            ["spot check", ">mean", ">worst"],
+            [(name, f"{fmean(found):.2f}%", f"{max(found):.2f}%") for name, found in spots.items()],
+        ),
         "",
-        notes("parameters", [f"differ in {', '.join(wrong_counts[:5])}" if wrong_counts else "match in every run that counts them"]),
-        notes("misses    ", [f"{miss} ({len(found)} runs; worst {_short(max(found, key=_worst_error))})" for miss, found in misses.items() if miss]),
+        notes(
+            "parameters",
+            [f"differ in {', '.join(wrong_counts[:5])}" if wrong_counts else "match in every run that counts them"],
+        ),
+        notes(
+            "misses    ",
+            [
+                f"{miss} ({len(found)} runs; worst {_short(max(found, key=_worst_error))})"
+                for miss, found in misses.items()
+                if miss
+            ],
+        ),
     )
 
 
@@ -62,7 +78,13 @@ def _one_run(run: ComparedRun, names: tuple[str, str]) -> list[RenderableType]:
 
     rows = [*map(row, run.tiers), ("",), *map(row, run.spot_checks)]
     counts = {True: ["match"], False: ["differ"], None: []}[run.params_match]
-    return ["", table(["MiB", *(f">{name}" for name in names), ">error"], rows), "", notes("parameters", counts), notes("miss      ", filter(None, [run.miss]))]
+    return [
+        "",
+        table(["MiB", *(f">{name}" for name in names), ">error"], rows),
+        "",
+        notes("parameters", counts),
+        notes("miss      ", filter(None, [run.miss])),
+    ]
 
 
 def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
@@ -70,11 +92,16 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
     if oom := measured.oom:
         headline = text(f"OUT OF MEMORY in {oom.phase}, asking for {mib(oom.requested_mib)} MiB", "bold red")
     else:
-        headline = text(f"MEASURED  {mib(measured.process_mib or measured.peak_allocated_mib)} MiB on {file.gpu}", "bold")
+        headline = text(
+            f"MEASURED  {mib(measured.process_mib or measured.peak_allocated_mib)} MiB on {file.gpu}", "bold"
+        )
     facts = measured.model_dump(exclude={"oom", "weight_breakdown"}, exclude_none=True)
     facts |= {f"weights: {name}_mib": size for name, size in (measured.weight_breakdown or {}).items() if size}
     facts |= {f"rank {rank} peak_allocated_mib": it.peak_allocated_mib for rank, it in enumerate(file.ranks)}
-    rows = [(name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value) for name, value in facts.items()]
+    rows = [
+        (name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value)
+        for name, value in facts.items()
+    ]
     parts = [headline, text(f"{file.model_id}: {file.config}"), "", table(["measured", ">"], rows)]
     return Group(*parts, *(_one_run(compared, ("predicted", "measured")) if compared else ()))
 
@@ -83,7 +110,10 @@ def show_calibration(result: Calibration) -> RenderableType:
     def error(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}%"
 
-    rows = [(it.device, it.quantity, it.runs, error(it.before_pct), error(it.after_pct), it.decision) for it in result.findings]
+    rows = [
+        (it.device, it.quantity, it.runs, error(it.before_pct), error(it.after_pct), it.decision)
+        for it in result.findings
+    ]
     saved = f"Written to {result.written_to}." if result.written_to else "Nothing was written."
     return Group(
         text(f"Calibrated from {result.runs:,} runs. Errors are on runs left out of the fit.", "bold"),
@@ -109,7 +139,9 @@ def markdown_row(run: ComparedRun) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    summary = [f"- {tier}: mean {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in comparison.summary.items()]
+    summary = [
+        f"- {tier}: mean {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in comparison.summary.items()
+    ]
     return "\n".join([_MARKDOWN_HEADING, *map(markdown_row, comparison.runs), "", *summary, ""])
 
 

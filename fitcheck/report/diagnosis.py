@@ -16,7 +16,9 @@ _CAUSES = {
 
 
 def show(result: Diagnosis) -> RenderableType:
-    sizes = {name: getattr(result, f"{name}_mib") for name in ("requested", "allocated", "reserved", "free", "capacity")}
+    sizes = {
+        name: getattr(result, f"{name}_mib") for name in ("requested", "allocated", "reserved", "free", "capacity")
+    }
     several = [f"The log has {result.messages:,} such messages; this is the first."] * (result.messages > 1)
     heading = "tensors of the requested size" if result.messages else "held by"
     return Group(

@@ -23,9 +23,12 @@ def headline(answer: Estimate) -> str:
 def context_lines(answer: Estimate) -> dict[str, str]:
     figures = answer.predicted
     band = f"{mib(figures.process_low_mib)} to {mib(figures.process_high_mib)} MiB"
-    attention = f" (runs {figures.attention})" if figures.attention and figures.attention not in answer.job.summary() else ""
+    attention = (
+        f" (runs {figures.attention})" if figures.attention and figures.attention not in answer.job.summary() else ""
+    )
     lines = {
-        "band": band + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else ""),
+        "band": band
+        + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else ""),
         "model": f"{answer.model_id} ({answer.model_origin}), {parameters(figures.total_params)} parameters, "
         f"{parameters(figures.trainable_params)} trained",
         "GPU": card_line(answer.gpu) + (f", calibrated by {answer.profile}" if answer.profile else ""),
@@ -53,7 +56,9 @@ def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Itera
     yield table([f"at the peak, in {figures.peak_phase}", ">MiB", ">share"], rows)
     yield ""
     phases = {phase: getattr(figures, f"peak_{phase}_mib") for phase in ("forward", "backward", "optimizer", "eval")}
-    yield notes("tensors", [" · ".join(f"{phase} {mib(size)}" for phase, size in phases.items() if size) + " MiB at most"])
+    yield notes(
+        "tensors", [" · ".join(f"{phase} {mib(size)}" for phase, size in phases.items() if size) + " MiB at most"]
+    )
     if answer.timeline:
         yield notes("step   ", _sparkline(answer.timeline))
     if answer.by_card:
@@ -65,7 +70,10 @@ def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Itera
     yield notes("also   ", filter(None, [" · ".join(extra for extra in extras if isinstance(extra, str))]))
     if answer.largest_tensors:
         yield ""
-        yield table(["largest at the peak", ">MiB"], [(it.label, mib(it.mib)) for it in answer.largest_tensors[: None if explain else 3]])
+        yield table(
+            ["largest at the peak", ">MiB"],
+            [(it.label, mib(it.mib)) for it in answer.largest_tensors[: None if explain else 3]],
+        )
     for heading, shares in (("by module", answer.by_module), ("by kind of tensor", answer.by_kind)) if explain else ():
         if shares:
             yield ""

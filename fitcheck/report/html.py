@@ -17,10 +17,20 @@ Page = dict[str, Any]
 
 
 def page(result: Result) -> str:
-    builders: list[tuple[type, Any]] = [(ModelProfile, _profile), (Estimate, _estimate), (Comparison, _comparison), (Plan, _plan), (RunFile, _run)]
+    builders: list[tuple[type, Any]] = [
+        (ModelProfile, _profile),
+        (Estimate, _estimate),
+        (Comparison, _comparison),
+        (Plan, _plan),
+        (RunFile, _run),
+    ]
     content = next(build(result) for kind, build in builders if isinstance(result, kind))
     environment = Environment(loader=PackageLoader("fitcheck.report"), autoescape=True, undefined=StrictUndefined)
-    library = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8") if content.get("charts") else ""
+    library = (
+        (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+        if content.get("charts")
+        else ""
+    )
     empty = {"verdict": None, "facts": {}, "warnings": [], "charts": [], "tables": [], "notes": []}
     return environment.get_template("page.html").render(empty | content, library=library, version=__version__)
 
@@ -41,12 +51,27 @@ def _estimate(answer: Estimate) -> Page:
         "headline": estimate.headline(answer),
         "facts": facts,
         "warnings": [*answer.warnings, *(line for reading in answer.recipes for line in reading.warnings)],
-        "charts": [charts.timeline(answer), charts.bars("The peak, by module", answer.by_module)] if answer.timeline else [],
+        "charts": [charts.timeline(answer), charts.bars("The peak, by module", answer.by_module)]
+        if answer.timeline
+        else [],
         "tables": [
-            _table(f"At the peak, in {figures.peak_phase}", ["component", ">MiB"], [(name, mib(size)) for name, size in figures.components().items()]),
-            _table("Largest at the peak", ["tensors", ">MiB"], [(it.label, mib(it.mib)) for it in answer.largest_tensors]),
+            _table(
+                f"At the peak, in {figures.peak_phase}",
+                ["component", ">MiB"],
+                [(name, mib(size)) for name, size in figures.components().items()],
+            ),
+            _table(
+                "Largest at the peak", ["tensors", ">MiB"], [(it.label, mib(it.mib)) for it in answer.largest_tensors]
+            ),
             _table("Terms", ["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in answer.terms]),
-            _table("What to change", ["change", "options", ">needs MiB", "then", "cost"], [(it.title, flags(it.options), mib(it.process_mib), it.verdict.words.lower(), it.cost) for it in changes]),
+            _table(
+                "What to change",
+                ["change", "options", ">needs MiB", "then", "cost"],
+                [
+                    (it.title, flags(it.options), mib(it.process_mib), it.verdict.words.lower(), it.cost)
+                    for it in changes
+                ],
+            ),
         ],
         "notes": answer.assumptions,
     }
@@ -55,23 +80,40 @@ def _estimate(answer: Estimate) -> Page:
 def _profile(result: ModelProfile) -> Page:
     content = _estimate(result) | {"facts": profiling.context_lines(result)}
     headings = profiling.COST_HEADINGS
-    tree = [(profiling.tree_label(row).replace(" ", "\u2003"), *profiling.cost_cells(row), row.line) for row in result.modules]
+    tree = [
+        (profiling.tree_label(row).replace(" ", "\u2003"), *profiling.cost_cells(row), row.line)
+        for row in result.modules
+    ]
     content["tables"] += [
         _table("Modules (MiB and FLOPs)", ["module", *headings, "line"], tree),
         _table("Lines", ["line", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.lines]),
-        _table("Operators", ["operator", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.operators]),
-        _table("Tensors that survive each step", ["made at", "operator", ">bytes a step"], [(it.line, it.op, it.bytes_per_step) for it in result.leaks]),
+        _table(
+            "Operators", ["operator", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.operators]
+        ),
+        _table(
+            "Tensors that survive each step",
+            ["made at", "operator", ">bytes a step"],
+            [(it.line, it.op, it.bytes_per_step) for it in result.leaks],
+        ),
     ]
     return content
 
 
 def _comparison(result: Comparison) -> Page:
-    runs = [(run.model_id, run.config, *(percent(run.error_pct[tier]) for tier in TIERS), run.miss or "") for run in result.runs]
-    spots = [(it.name, f"{it.predicted:,.2f}", f"{it.measured:,.2f}", percent(it.error_pct)) for it in result.runs[0].spot_checks]
+    runs = [
+        (run.model_id, run.config, *(percent(run.error_pct[tier]) for tier in TIERS), run.miss or "")
+        for run in result.runs
+    ]
+    spots = [
+        (it.name, f"{it.predicted:,.2f}", f"{it.measured:,.2f}", percent(it.error_pct))
+        for it in result.runs[0].spot_checks
+    ]
     return {
         "title": "Comparison",
         "headline": f"{len(result.runs):,} {'run' if len(result.runs) == 1 else 'runs'} against {result.baseline or 'the prediction'}",
-        "facts": {tier: f"mean error {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in result.summary.items()},
+        "facts": {
+            tier: f"mean error {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in result.summary.items()
+        },
         "warnings": result.skipped,
         "charts": [charts.predicted_against_measured(result)],
         "tables": [
@@ -94,4 +136,8 @@ def _plan(result: Plan) -> Page:
 
 def _run(file: RunFile) -> Page:
     facts = file.measured.model_dump(exclude_none=True, exclude={"weight_breakdown"})
-    return {"title": file.model_id, "headline": f"{file.model_id} on {file.gpu}: {file.config}", "tables": [_table("Measured", ["", ">"], facts.items())]}
+    return {
+        "title": file.model_id,
+        "headline": f"{file.model_id} on {file.gpu}: {file.config}",
+        "tables": [_table("Measured", ["", ">"], facts.items())],
+    }

@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from fitcheck.report import comparison, diagnosis, estimate, plan, profiling, serving
 from fitcheck.spec.estimate import Estimate, Result
 
-_FRAME = '<pre style="font-family:Menlo,Consolas,\'DejaVu Sans Mono\',monospace;line-height:1.25;overflow-x:auto">{code}</pre>'
+_FRAME = "<pre style=\"font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;line-height:1.25;overflow-x:auto\">{code}</pre>"
 
 
 def _estimate(answer: Estimate) -> RenderableType:
@@ -29,6 +29,8 @@ _VIEWS: dict[str, Any] = {
 
 
 def as_html(result: Result) -> str:
-    console = Console(file=io.StringIO(), record=True, width=96, markup=False, highlight=False, emoji=False, force_jupyter=False)
+    console = Console(
+        file=io.StringIO(), record=True, width=96, markup=False, highlight=False, emoji=False, force_jupyter=False
+    )
     console.print(_VIEWS[type(result).__name__](result), crop=False)
     return console.export_html(code_format=_FRAME, inline_styles=True)

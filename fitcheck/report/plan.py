@@ -23,14 +23,25 @@ def add_commands(plan: Plan, model: object, recipes: Sequence[object], profile: 
 def headline(plan: Plan) -> str:
     where = "" if plan.search == "gpu" else f" on {plan.gpu.name}"
     order = {"settings": ", fastest first", "gpu": ", smallest first"}.get(plan.search, "")
-    return f"What fits for {plan.model_id}{where}{order}" if plan.choices else f"Nothing fits for {plan.model_id}{where}"
+    return (
+        f"What fits for {plan.model_id}{where}{order}" if plan.choices else f"Nothing fits for {plan.model_id}{where}"
+    )
 
 
 def columns(plan: Plan) -> tuple[list[str], list[list[str]]]:
     headings = ["", "setting", ">batch", ">length", ">MiB", ">tokens/s"]
     headings += [f">{name}" for name in ("hours", "cost") if any(getattr(it, name) is not None for it in plan.choices)]
     rows = [
-        [str(number), it.title, f"{it.job.batch_size:,}", f"{it.job.seq_len:,}", mib(it.process_mib), mib(it.tokens_per_second), mib(it.hours), mib(it.cost)]
+        [
+            str(number),
+            it.title,
+            f"{it.job.batch_size:,}",
+            f"{it.job.seq_len:,}",
+            mib(it.process_mib),
+            mib(it.tokens_per_second),
+            mib(it.hours),
+            mib(it.cost),
+        ]
         for number, it in enumerate(plan.choices, 1)
     ]
     return headings, [row[: len(headings)] for row in rows]

@@ -17,7 +17,11 @@ COST_HEADINGS = [">weights", ">saved", ">temp", ">forward", ">backward", ">calls
 
 def cost_cells(row: Cost) -> list[str]:
     sizes = [mib(size) if size else "-" for size in (row.weight_mib, row.saved_mib, row.temporary_mib)]
-    return [*sizes, *(count(flops) if flops else "-" for flops in (row.forward_flops, row.backward_flops)), f"{row.calls:,}"]
+    return [
+        *sizes,
+        *(count(flops) if flops else "-" for flops in (row.forward_flops, row.backward_flops)),
+        f"{row.calls:,}",
+    ]
 
 
 def tree_label(row: Cost) -> str:
@@ -42,7 +46,10 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
     root = result.modules[0]
 
     def matters(row: Cost) -> bool:
-        return any(getattr(row, field) > _SMALLEST_SHARE * getattr(root, field) for field in ("weight_mib", "saved_mib", "forward_flops"))
+        return any(
+            getattr(row, field) > _SMALLEST_SHARE * getattr(root, field)
+            for field in ("weight_mib", "saved_mib", "forward_flops")
+        )
 
     yield ""
     yield text("Sizes in MiB; forward and backward in FLOPs." + " --explain lists every row." * bool(most), "dim")
@@ -54,7 +61,9 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
     if result.leaks:
         yield ""
         yield text("Memory grows with every step. These tensors survive it:", "bold yellow")
-        leaks = [(it.line, f"{it.op} {it.shape}", it.count_per_step, f"{it.bytes_per_step:,}") for it in result.leaks[:most]]
+        leaks = [
+            (it.line, f"{it.op} {it.shape}", it.count_per_step, f"{it.bytes_per_step:,}") for it in result.leaks[:most]
+        ]
         yield table(["made at", "tensor", ">a step", ">bytes a step"], leaks)
     if result.run:
         yield from _run(result.run, most)
@@ -62,7 +71,9 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
         yield from _checkpointing(result.checkpointing)
     if result.stages:
         yield ""
-        stages = [(f"{it.first} to {it.last}", it.blocks, f"{it.time_share:.0%}", mib(it.peak_mib)) for it in result.stages]
+        stages = [
+            (f"{it.first} to {it.last}", it.blocks, f"{it.time_share:.0%}", mib(it.peak_mib)) for it in result.stages
+        ]
         yield table(["pipeline stage (1F1B, this batch a micro-batch)", ">blocks", ">time", ">peak MiB"], stages)
 
 
@@ -75,7 +86,10 @@ def _run(run: RealRun, most: int | None) -> Iterator[RenderableType]:
         f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
         *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
     ])  # fmt: skip
-    yield table(["operator", ">calls", ">time"], [(it.name, f"{it.calls:,}", seconds(it.seconds)) for it in run.operators[:most]])
+    yield table(
+        ["operator", ">calls", ">time"],
+        [(it.name, f"{it.calls:,}", seconds(it.seconds)) for it in run.operators[:most]],
+    )
 
 
 def _checkpointing(choice: CheckpointChoice) -> Iterator[RenderableType]:
@@ -92,17 +106,36 @@ def _checkpointing(choice: CheckpointChoice) -> Iterator[RenderableType]:
 def chrome_trace(result: ModelProfile, ops: list[Op], seconds_of: Callable[[Op], float]) -> str:
     """For Perfetto: the predicted operators end to end, the memory beside them, and any measured times on their own track."""
     tracks = {1: "phase", 2: f"predicted on {result.gpu.name}", 3: "measured, summed by operator"}
-    events: list[dict[str, object]] = [{"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": name}} for tid, name in tracks.items()]
+    events: list[dict[str, object]] = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": name}} for tid, name in tracks.items()
+    ]
     now, phases = 0.0, dict[str, list[float]]()
     for op in ops:
         length = seconds_of(op) * 1e6
-        events.append({"ph": "X", "name": op.name, "cat": op.phase, "pid": 1, "tid": 2, "ts": now, "dur": length, "args": op._asdict()})
+        events.append(
+            {
+                "ph": "X",
+                "name": op.name,
+                "cat": op.phase,
+                "pid": 1,
+                "tid": 2,
+                "ts": now,
+                "dur": length,
+                "args": op._asdict(),
+            }
+        )
         phases.setdefault(op.phase, [now, 0])[1] = now = now + length
     for phase, (start, end) in phases.items():
         moments = [moment for moment in result.timeline if moment.phase == phase]
         events.append({"ph": "X", "name": phase, "pid": 1, "tid": 1, "ts": start, "dur": end - start})
         events += [
-            {"ph": "C", "name": "MiB", "pid": 1, "ts": start + (end - start) * at / len(moments), "args": moment.components_mib}
+            {
+                "ph": "C",
+                "name": "MiB",
+                "pid": 1,
+                "ts": start + (end - start) * at / len(moments),
+                "args": moment.components_mib,
+            }
             for at, moment in enumerate(moments)
         ]
     now = 0.0
@@ -114,11 +147,21 @@ def chrome_trace(result: ModelProfile, ops: list[Op], seconds_of: Callable[[Op],
 
 def show_benchmark(result: Benchmark) -> RenderableType:
     rows = [
-        (f"{it.op} {it.size} {it.dtype} {it.direction}", seconds(it.seconds), f"{it.tflops:.3g}", f"{it.flops_per_byte:,.0f}", f"{it.bandwidth_gb_s:,.1f}", count(it.examples_per_second))
+        (
+            f"{it.op} {it.size} {it.dtype} {it.direction}",
+            seconds(it.seconds),
+            f"{it.tflops:.3g}",
+            f"{it.flops_per_byte:,.0f}",
+            f"{it.bandwidth_gb_s:,.1f}",
+            count(it.examples_per_second),
+        )
         for it in result.timings
     ]
     rates = result.rates
-    achieved = rates and f"{', '.join(f'{rate:.3g} TFLOP/s in {dtype}' for dtype, rate in rates.tflops.items())}, {rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"
+    achieved = (
+        rates
+        and f"{', '.join(f'{rate:.3g} TFLOP/s in {dtype}' for dtype, rate in rates.tflops.items())}, {rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"
+    )
     return Group(
         table([f"on {result.device}", ">time", ">TFLOP/s", ">FLOP/B", ">GB/s", ">items/s"], rows),
         "",

@@ -59,7 +59,9 @@ def keys_starting(prefix: str) -> list[str]:
 def _trim() -> None:
     """Drop the least recently used entries, and the drafts that killed runs left behind."""
     with os.scandir(cache_folder()) as entries:
-        files = [(entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in entries if _SUFFIX in entry.name]
+        files = [
+            (entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in entries if _SUFFIX in entry.name
+        ]
     total = 0
     for count, (_, size, path) in enumerate(sorted(files, reverse=True)):
         total += size

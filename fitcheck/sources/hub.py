@@ -54,7 +54,9 @@ def _download(model_id: str) -> Path:
             continue
         return Path(hub.hf_hub_download(model_id, name)).parent
     if any(name.lower().endswith(".gguf") for name in hub.list_repo_files(model_id)):
-        raise FitcheckError(f"{model_id} holds only GGUF files, which cannot be trained. Name the model it was made from.")
+        raise FitcheckError(
+            f"{model_id} holds only GGUF files, which cannot be trained. Name the model it was made from."
+        )
     raise FitcheckError(f"{model_id} has no config.json, so it is not a transformers model. Name one that is.")
 
 

@@ -70,4 +70,6 @@ def _check_sizes(config: dict[str, Any], name: object) -> None:
             raise FitcheckError(f"{name}: {key} is {str(value)[:40]!r}, not a whole number above 0. Fix the config.")
         for pattern, limit in _LIMITS:
             if isinstance(value, int) and value > limit and pattern.fullmatch(key):
-                raise FitcheckError(f"{name}: {key} is {value:,}, past fitcheck's limit of {limit:,}. Check the config.")
+                raise FitcheckError(
+                    f"{name}: {key} is {value:,}, past fitcheck's limit of {limit:,}. Check the config."
+                )

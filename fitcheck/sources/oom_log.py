@@ -16,7 +16,9 @@ _CHUNK_BYTES, _BEFORE, _AFTER = 4 * MIB, 600, 6000
 _HINTS = ("out of memory", "outofmemory", "tried to", "total capac", "would exceed", "alloc_failed")
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|␛)\[[0-9;?]{0,30}[a-zA-Z]")
 _STAMP = r"\[?\d{4}[-/]\d\d[-/]\d\d[T ][\d:.,]+Z?\]?|\[?\d\d:\d\d:\d\d[\d.,]*\]?"
-_PREFIX = re.compile(rf"(?:\s{{0,40}}(?:{_STAMP}|\[[^\]\n]{{1,60}}\]:?|\([^()\n]{{0,40}}pid=[^()\n]{{0,40}}\)|[\w.-]{{1,40}} +\||[\w.-]{{1,30}}:(?= )(?<=\d:)|[>│┃|]|(?:ERROR|INFO|WARNING|E)(?= )(?: \d\d-\d\d)?)){{1,8}}")
+_PREFIX = re.compile(
+    rf"(?:\s{{0,40}}(?:{_STAMP}|\[[^\]\n]{{1,60}}\]:?|\([^()\n]{{0,40}}pid=[^()\n]{{0,40}}\)|[\w.-]{{1,40}} +\||[\w.-]{{1,30}}:(?= )(?<=\d:)|[>│┃|]|(?:ERROR|INFO|WARNING|E)(?= )(?: \d\d-\d\d)?)){{1,8}}"
+)
 _RANK = re.compile(r"\[(?:rank|default) ?(\d+)\]", re.I)
 _SIZE = r"(\d[\d,]{0,20}(?:\.\d{1,6})?)(bytes|[kmgt]i?b)"
 _UNITS = {"b": 1 / MIB, "k": 1 / 1024, "m": 1, "g": 1024, "t": MIB}
@@ -41,7 +43,13 @@ def read_log(stream: BinaryIO, name: str) -> tuple[MemoryReport, int]:
         mentioned |= any(hint in passage.lower() for hint in ("out of memory", "outofmemory", "alloc_failed"))
         for report in parse(passage):
             count += 1
-            best = max(best, report, key=lambda it: (it.capacity_mib is not None) + (it.allocated_mib is not None) + (it.requested_mib is not None))
+            best = max(
+                best,
+                report,
+                key=lambda it: (
+                    (it.capacity_mib is not None) + (it.allocated_mib is not None) + (it.requested_mib is not None)
+                ),
+            )
         if count >= MOST_MESSAGES:
             break
     if count:
@@ -51,7 +59,9 @@ def read_log(stream: BinaryIO, name: str) -> tuple[MemoryReport, int]:
             f"{name} says that memory ran out, but not in torch's GPU allocator, so it gives no figures. "
             "Check nvidia-smi for other processes, and the host's RAM."
         )
-    raise FitcheckError(f'{name} holds no out-of-memory message. Give the text around "CUDA out of memory. Tried to allocate".')
+    raise FitcheckError(
+        f'{name} holds no out-of-memory message. Give the text around "CUDA out of memory. Tried to allocate".'
+    )
 
 
 def parse(passage: str) -> list[MemoryReport]:
@@ -96,7 +106,12 @@ def _passages(stream: BinaryIO) -> Iterator[str]:
         text += decoder.decode(raw)
         raw = stream.read(_CHUNK_BYTES)
         lowered = text.encode("ascii", "replace").lower()  # Of the same length as the text, and quick to search.
-        hits = sorted(found.start() for hint in _HINTS if hint.encode() in lowered for found in re.finditer(hint.encode(), lowered))
+        hits = sorted(
+            found.start()
+            for hint in _HINTS
+            if hint.encode() in lowered
+            for found in re.finditer(hint.encode(), lowered)
+        )
         ready = len(text) - _AFTER if raw else len(text)
         start = end = 0
         for hit in (hit for hit in hits if hit < ready):

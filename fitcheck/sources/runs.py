@@ -109,7 +109,18 @@ def _job_of_older_file(run: dict[str, Any]) -> Job:
     rank, targets = run.get("lora_rank"), run.get("lora_targets")
     pinned = (str(run.get("kernel")).lower(), str(run.get("attn_impl")).lower()) == ("flash", "sdpa")
     return Job.of(
-        **{key: run.get(key) for key in ("batch_size", "seq_len", "precision", "double_quant", "optimizer", "grad_checkpoint", "attn_impl")},
+        **{
+            key: run.get(key)
+            for key in (
+                "batch_size",
+                "seq_len",
+                "precision",
+                "double_quant",
+                "optimizer",
+                "grad_checkpoint",
+                "attn_impl",
+            )
+        },
         quant=run.get("quantization"),
         no_lora=not rank,
         lora_r=rank or None,

@@ -18,7 +18,9 @@ class _PlainData(pickle._Unpickler):
     """The Python unpickler: the C one sizes a table by a number that the file gives."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise FitcheckError(f"the pickle refers to {module}.{name}, so it is not a memory snapshot. Nothing in it was run.")
+        raise FitcheckError(
+            f"the pickle refers to {module}.{name}, so it is not a memory snapshot. Nothing in it was run."
+        )
 
 
 def is_pickle(head: bytes) -> bool:
@@ -35,11 +37,15 @@ def read_snapshot(stream: BinaryIO, name: str) -> tuple[MemoryReport, list[Share
     except FitcheckError:
         raise
     except Exception:
-        raise FitcheckError(f"{name} is damaged, or not a snapshot. Make one with torch.cuda.memory._dump_snapshot().") from None
+        raise FitcheckError(
+            f"{name} is damaged, or not a snapshot. Make one with torch.cuda.memory._dump_snapshot()."
+        ) from None
 
 
 def _summarize(snapshot: Any) -> tuple[MemoryReport, list[Share]]:
-    segments, traces = (snapshot["segments"], snapshot.get("device_traces", [])) if isinstance(snapshot, dict) else (snapshot, [])
+    segments, traces = (
+        (snapshot["segments"], snapshot.get("device_traces", [])) if isinstance(snapshot, dict) else (snapshot, [])
+    )
     reserved: Counter[int] = Counter()
     for segment in segments:
         reserved[segment.get("device", 0)] += segment["total_size"]

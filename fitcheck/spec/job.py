@@ -52,7 +52,9 @@ class Job(Options):
     quant: Quant = option("none", WEIGHTS, "Quantize with bitsandbytes while loading.")
     double_quant: bool = option(False, WEIGHTS, "Quantize the 4-bit scales too.")
     qlora: bool = option(False, WEIGHTS, "Short for nf4, bf16 and checkpointing.")
-    kbit_prep: Literal["peft", "trl", "axolotl", "none"] = option("peft", WEIGHTS, "What is upcast around quantized weights.")
+    kbit_prep: Literal["peft", "trl", "axolotl", "none"] = option(
+        "peft", WEIGHTS, "What is upcast around quantized weights."
+    )
     dequantize: bool = option(False, WEIGHTS, "Unpack an already quantized checkpoint while loading.")
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")
     trust_remote_code: bool = option(False, WEIGHTS, "Allow the model's own Python code to run.")
@@ -147,25 +149,62 @@ class Job(Options):
             (flag(name) for name in LORA_OPTIONS if getattr(self, name) != Job.model_fields[name].default), None
         )
         rules = [
-            (self.no_lora and self.quant != "none", "--no-lora cannot train quantized weights. Drop it, or --quant and --qlora"),
+            (
+                self.no_lora and self.quant != "none",
+                "--no-lora cannot train quantized weights. Drop it, or --quant and --qlora",
+            ),
             (self.no_lora and lora_option, f"--no-lora contradicts {lora_option}. Drop one of them"),
             (self.double_quant and not self.four_bit, "--double-quant needs a 4-bit type. Add --quant nf4 or fp4"),
-            (self.optimizer_dtype and self.optimizer != "adamw", "--optimizer-dtype is for --optimizer adamw only. Drop one of them"),
-            (self.sdpa_backend != "auto" and self.attn_impl != "sdpa", "--sdpa-backend needs --attn-impl sdpa. Drop one of them"),
+            (
+                self.optimizer_dtype and self.optimizer != "adamw",
+                "--optimizer-dtype is for --optimizer adamw only. Drop one of them",
+            ),
+            (
+                self.sdpa_backend != "auto" and self.attn_impl != "sdpa",
+                "--sdpa-backend needs --attn-impl sdpa. Drop one of them",
+            ),
             (self.padded and self.packing, "--padded contradicts --packing. Drop one of them"),
-            (self.keep_outputs and self.loop != "plain", "--keep-outputs describes a hand-written loop. Drop it, or use --loop plain"),
-            (self.checkpoint_layers and not self.grad_checkpoint, "--checkpoint-layers contradicts --no-grad-checkpoint. Drop one of them"),
-            (self.offload != "none" and not self.sharded, "--offload needs --parallel fsdp, fsdp2 or one of the ZeRO stages"),
-            (self.offload == "all" and self.parallel in ("zero1", "zero2"), "only zero3 offloads parameters. Use it, or --offload optimizer"),
-            (self.offload == "optimizer" and self.fsdp, "FSDP offloads parameters and optimizer together. Use --offload all"),
+            (
+                self.keep_outputs and self.loop != "plain",
+                "--keep-outputs describes a hand-written loop. Drop it, or use --loop plain",
+            ),
+            (
+                self.checkpoint_layers and not self.grad_checkpoint,
+                "--checkpoint-layers contradicts --no-grad-checkpoint. Drop one of them",
+            ),
+            (
+                self.offload != "none" and not self.sharded,
+                "--offload needs --parallel fsdp, fsdp2 or one of the ZeRO stages",
+            ),
+            (
+                self.offload == "all" and self.parallel in ("zero1", "zero2"),
+                "only zero3 offloads parameters. Use it, or --offload optimizer",
+            ),
+            (
+                self.offload == "optimizer" and self.fsdp,
+                "FSDP offloads parameters and optimizer together. Use --offload all",
+            ),
             (self.sharding != "full" and not self.fsdp, "--sharding needs --parallel fsdp or fsdp2"),
-            (self.sharding == "hybrid" and self.num_gpus % min(self.num_gpus, self.gpus_per_node), "--sharding hybrid needs whole nodes. Make --num-gpus a multiple of --gpus-per-node"),
+            (
+                self.sharding == "hybrid" and self.num_gpus % min(self.num_gpus, self.gpus_per_node),
+                "--sharding hybrid needs whole nodes. Make --num-gpus a multiple of --gpus-per-node",
+            ),
             (self.master_weights and self.sharded, "FSDP and ZeRO keep their own fp32 copy. Drop --master-weights"),
-            (self.autocast == "fp16" and self.precision == "fp16" and self.no_lora and not (self.master_weights or self.sharded),
-             "the gradient scaler of --autocast fp16 refuses fp16 weights. Load with --precision fp32"),
-            (self.image_size and not re.fullmatch(r"[1-9]\d{0,3}[xX×][1-9]\d{0,3}", self.image_size), "--image-size must be WxH, each below 10000, such as 448x448"),
-            (max(self.batch_size, self.eval_batch_size or 0) * self.seq_len > MAX_TOKENS,
-             f"a batch of more than {MAX_TOKENS:,} tokens is past fitcheck's limit. Lower --batch-size or --seq-len"),
+            (
+                self.autocast == "fp16"
+                and self.precision == "fp16"
+                and self.no_lora
+                and not (self.master_weights or self.sharded),
+                "the gradient scaler of --autocast fp16 refuses fp16 weights. Load with --precision fp32",
+            ),
+            (
+                self.image_size and not re.fullmatch(r"[1-9]\d{0,3}[xX×][1-9]\d{0,3}", self.image_size),
+                "--image-size must be WxH, each below 10000, such as 448x448",
+            ),
+            (
+                max(self.batch_size, self.eval_batch_size or 0) * self.seq_len > MAX_TOKENS,
+                f"a batch of more than {MAX_TOKENS:,} tokens is past fitcheck's limit. Lower --batch-size or --seq-len",
+            ),
         ]
         for broken, message in rules:
             if broken:

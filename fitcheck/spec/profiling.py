@@ -15,7 +15,9 @@ _DEVICE = r"(?i)^(auto|cpu|cuda(:\d{1,3})?)$"
 class ProfileSettings(Options):
     run: bool = option(False, _RUN, "Also run it on the local device, and time it.")
     device: str = option("auto", _RUN, "cuda, cuda:N or cpu; auto prefers a GPU.", pattern=_DEVICE)
-    checkpoint_budget: float | None = option(None, _SOLVERS, "MiB of tensors: choose the blocks to checkpoint.", gt=0, le=1e12)
+    checkpoint_budget: float | None = option(
+        None, _SOLVERS, "MiB of tensors: choose the blocks to checkpoint.", gt=0, le=1e12
+    )
     stages: int | None = option(None, _SOLVERS, "Split the blocks into this many pipeline stages.", ge=1, le=256)
     balance: Literal["time", "memory"] = option("time", _SOLVERS, "What the stages share evenly.")
     largest_batch: bool = option(True, _SOLVERS, "Search for the largest batch.")
@@ -104,7 +106,9 @@ class ModelProfile(Estimate):
 class BenchSettings(Options):
     device: str = option("auto", _BENCH, "cuda, cuda:N or cpu; auto prefers a GPU.", pattern=_DEVICE)
     quick: bool = option(False, _BENCH, "Fewer sizes, and under a minute.")
-    ops: str | None = option(None, _BENCH, "Comma list of linear, matmul, attention, conv, rnn, lstm, elementwise, model.")
+    ops: str | None = option(
+        None, _BENCH, "Comma list of linear, matmul, attention, conv, rnn, lstm, elementwise, model."
+    )
     dtypes: str | None = option(None, _BENCH, "Comma list of fp32, bf16, fp16. Default: all that the device runs well.")
     entry: str | None = option(None, _BENCH, "Also time the whole model of this entry file.")
 

@@ -41,7 +41,9 @@ class Serving(Options):
     pipeline_parallel_size: int = option(1, _VLLM, "Groups of cards that split the layers.", ge=1, le=1024)
     gpu_memory_utilization: float = option(0.9, _VLLM, "The share of each card that vLLM takes.", gt=0, le=1)
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option("auto", _VLLM, "The cache's dtype.")
-    max_num_batched_tokens: int | None = option(None, _VLLM, "Default: the server's for this card.", ge=1, le=MAX_SEQ_LEN)
+    max_num_batched_tokens: int | None = option(
+        None, _VLLM, "Default: the server's for this card.", ge=1, le=MAX_SEQ_LEN
+    )
     max_num_seqs: int | None = option(None, _VLLM, "Default: the server's for this card.", ge=1, le=1 << 16)
 
     @model_validator(mode="after")

@@ -24,16 +24,21 @@ def place(model: Any, blueprint: Blueprint, ledger: Ledger) -> None:
     job, bnb = blueprint.job, blueprint.bnb_config
     packed = CustomDtype.INT4 if bnb is not None and bnb.load_in_4bit else torch.int8
     settings = {
-        "no_split_module_classes": sorted({name for it in model.modules() for name in getattr(it, "_no_split_modules", None) or ()}),
+        "no_split_module_classes": sorted(
+            {name for it in model.modules() for name in getattr(it, "_no_split_modules", None) or ()}
+        ),
         "special_dtypes": {name: packed for name, value in model.named_parameters() if quantization.is_packed(value)},
     }
     share = 1 if bnb is None else _QUANTIZER_SHARE
     memory = dict.fromkeys(range(job.num_gpus), (job.vram_mib or 0) << 20)
     with swap(modeling, "get_max_memory", dict):
         balanced = get_balanced_memory(model, memory, **settings)
-        placement = infer_auto_device_map(model, {card: int(share * size) for card, size in balanced.items()}, **settings)
-    ledger.facts["device_map"] = {name: card if isinstance(card, int) else job.num_gpus - 1 for name, card in placement.items()}
-
+        placement = infer_auto_device_map(
+            model, {card: int(share * size) for card, size in balanced.items()}, **settings
+        )
+    ledger.facts["device_map"] = {
+        name: card if isinstance(card, int) else job.num_gpus - 1 for name, card in placement.items()
+    }
 
 
 def connect(model: nn.Module, recorder: Recorder) -> None:

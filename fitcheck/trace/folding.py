@@ -20,7 +20,11 @@ def plan_fold(model: Any, margin: int) -> Fold | None:
         return None
     name, layers = stack
     count = len(layers)
-    lists = [value for value in vars(model.config.get_text_config()).values() if isinstance(value, list) and len(value) == count]
+    lists = [
+        value
+        for value in vars(model.config.get_text_config()).values()
+        if isinstance(value, list) and len(value) == count
+    ]
     kinds = [(_structure(layer), [str(values[index]) for values in lists]) for index, layer in enumerate(layers)]
     folds = []
     for period in range(1, _LONGEST_PERIOD + 1):
@@ -53,7 +57,11 @@ def _structure(layer: nn.Module) -> list[Any]:
         (
             type(module),
             [(name, getattr(value, "shape", None)) for name, value in module._parameters.items()],
-            [(name, value) for name, value in vars(module).items() if isinstance(value, int | str) and not _POSITION.search(name)],
+            [
+                (name, value)
+                for name, value in vars(module).items()
+                if isinstance(value, int | str) and not _POSITION.search(name)
+            ],
         )
         for module in layer.modules()
     ]

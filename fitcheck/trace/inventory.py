@@ -29,7 +29,9 @@ def take_inventory(model: Model, job: Job, target: Target) -> Inventory:
         outputs = generation.model(**generation.batch, use_cache=True)
         caches = [value for value in outputs.values() if hasattr(value, "layers")]
         if not caches:
-            raise Unsupported(f"{model.id} keeps its cache in a class that fitcheck cannot read. Use --runtime transformers.")
+            raise Unsupported(
+                f"{model.id} keeps its cache in a class that fitcheck cannot read. Use --runtime transformers."
+            )
         base, facts = generation.base, machine.ledger.facts
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
         return Inventory(
@@ -43,7 +45,14 @@ def take_inventory(model: Model, job: Job, target: Target) -> Inventory:
 
 def _weights(base: Any, model: Model, stack: str) -> list[Weight]:
     stored = model.quantization and not getattr(base, "is_quantized", False)
-    sizes = {name: sum(parts) for name, (_, parts) in packed.packed_weights(base, packed.read_format(model.quantization)).items()} if stored else {}
+    sizes = (
+        {
+            name: sum(parts)
+            for name, (_, parts) in packed.packed_weights(base, packed.read_format(model.quantization)).items()
+        }
+        if stored
+        else {}
+    )
     roles: dict[int, Any] = {id(weight): "expert" for _, weight in anatomy.expert_weights(base)}
     roles |= {id(base.get_output_embeddings().weight): "head", id(base.get_input_embeddings().weight): "embedding"}
     weights = []
@@ -65,7 +74,12 @@ def _weights(base: Any, model: Model, stack: str) -> list[Weight]:
 def _cache_layer(index: int, layer: Any) -> CacheLayer | None:
     """A layer that shares another's keys, or has no attention, holds nothing."""
     keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-    found = CacheLayer(index=index, state_elements=sum(it.numel() for it in tensors_in(layer) if it is not keys and it is not values and it.ndim > 1))
+    found = CacheLayer(
+        index=index,
+        state_elements=sum(
+            it.numel() for it in tensors_in(layer) if it is not keys and it is not values and it.ndim > 1
+        ),
+    )
     if getattr(keys, "ndim", 0) == 4:
         found.kv_heads, found.elements_per_head = keys.shape[1], keys.shape[-1] + values.shape[-1]
         found.window = getattr(layer, "sliding_window", None)

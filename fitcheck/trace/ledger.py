@@ -15,7 +15,21 @@ from fitcheck.workload.anatomy import dtype_name, local
 class Entry:
     """One storage. One that is not on the tape (`index` is None) is a ghost: it has a shape and takes no memory."""
 
-    __slots__ = ("dtype", "index", "kind", "line", "module", "nbytes", "op", "parent", "ref", "shadow", "shape", "stream", "unpacks")
+    __slots__ = (
+        "dtype",
+        "index",
+        "kind",
+        "line",
+        "module",
+        "nbytes",
+        "op",
+        "parent",
+        "ref",
+        "shadow",
+        "shape",
+        "stream",
+        "unpacks",
+    )
 
     def __init__(self, nbytes: int, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> None:
         self.nbytes, self.shape, self.dtype, self.op = nbytes, shape, dtype, op

@@ -46,7 +46,9 @@ class MetaMachine:
         if form:
             packed.pack(model, form, ledger)
         if bnb is not None or (spread and not form):
-            loading.load_with_device_map(model, ledger, final_bytes, None if blueprint.stored_in_bnb else blueprint.dtype)
+            loading.load_with_device_map(
+                model, ledger, final_bytes, None if blueprint.stored_in_bnb else blueprint.dtype
+            )
         elif not blueprint.stays_on_host or self.job.zero_stage in (1, 2):
             loading.move_module_by_module(model, ledger)
         ledger.module = ""
@@ -121,7 +123,9 @@ class MetaMachine:
             self.ledger.warnings.append("This card has no FP8 kernels, so transformers unpacks the weights to 16 bits.")
             return None
         if job.quant != "none" or job.sharded:
-            raise Unsupported(f"the checkpoint is packed as {form.name}, which cannot be quantized again or sharded. Add --dequantize.")
+            raise Unsupported(
+                f"the checkpoint is packed as {form.name}, which cannot be quantized again or sharded. Add --dequantize."
+            )
         self.ledger.assumptions.append(f"Weights stay packed as {form.name}; each matmul briefly holds a 16-bit copy.")
         self.ledger.facts["unmeasured"] = True
         return form
@@ -139,7 +143,9 @@ class MetaMachine:
             "task": blueprint.task,
             "quantizes": blueprint.bnb_config is not None,
         }
-        experts = sum(weight.nbytes for _, weight in anatomy.expert_weights(model) if not quantization.is_packed(weight))
+        experts = sum(
+            weight.nbytes for _, weight in anatomy.expert_weights(model) if not quantization.is_packed(weight)
+        )
         if experts and blueprint.bnb_config is not None:
             upcast = self.job.kbit_prep != "none" and not self.job.sharded and not blueprint.use_cache
             self.ledger.warnings.append(

@@ -53,7 +53,9 @@ def read_format(config: dict[str, Any]) -> Format:
         scale_bytes = 1 if (scheme.get("type"), scheme["num_bits"]) == ("float", 4) else 2
         zero_bytes = 0 if scheme.get("symmetric", True) else scheme["num_bits"] / 8
         return Format("compressed-tensors", scheme["num_bits"], (rows, columns), scale_bytes + zero_bytes, skipped)
-    raise Unsupported(f'checkpoints quantized with "{method}" are not modelled. Name the original model, or add --dequantize.')
+    raise Unsupported(
+        f'checkpoints quantized with "{method}" are not modelled. Name the original model, or add --dequantize.'
+    )
 
 
 def packed_weights(model: Any, form: Format) -> dict[str, tuple[nn.Parameter, list[int]]]:

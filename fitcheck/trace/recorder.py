@@ -48,8 +48,12 @@ _MOST_OUTCOMES = 200_000
 def _operator(op: Any, on_gpu: bool) -> _Operator:
     name = rules.name_of(op)
     key = "aten._foreach" if name.startswith("aten._foreach_") else name
-    written = tuple((at, it.name) for at, it in enumerate(op._schema.arguments) if it.alias_info and it.alias_info.is_write)
-    is_view = op.is_view or name == "aten._unsafe_view" or torch.Tag.inplace_view in op.tags or name.startswith("profiler.")
+    written = tuple(
+        (at, it.name) for at, it in enumerate(op._schema.arguments) if it.alias_info and it.alias_info.is_write
+    )
+    is_view = (
+        op.is_view or name == "aten._unsafe_view" or torch.Tag.inplace_view in op.tags or name.startswith("profiler.")
+    )
     has = op.has_kernel_for_dispatch_key
     decomposes = op.namespace == "aten" and has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
     body = rules.BODIES.get((on_gpu, key)) or rules.BODIES.get((on_gpu, op.namespace))
@@ -175,7 +179,9 @@ class Recorder(TorchDispatchMode):
                         entry.shadow = None
         return result
 
-    def _first_run(self, op: Any, operator: _Operator, args: Any, kwargs: Any, inputs: list[Any]) -> tuple[Any, _Outcome]:
+    def _first_run(
+        self, op: Any, operator: _Operator, args: Any, kwargs: Any, inputs: list[Any]
+    ) -> tuple[Any, _Outcome]:
         before = [tensor.shape for tensor in inputs]
         result = op(*args, **kwargs)
         unchanged = before == [tensor.shape for tensor in inputs]
@@ -190,7 +196,10 @@ class Recorder(TorchDispatchMode):
     def _run_on_host(self, op: Any, operator: _Operator, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
         """Small work on the CPU really runs. Large tensors there stay hollow: allocated, but never touched."""
         large = any(tensor.is_meta or _is_large(tensor) for tensor in inputs)
-        if not large and (inputs or not _is_large(op(*args, **kwargs | {"device": torch.device("meta")}) if "device" in kwargs else None)):
+        if not large and (
+            inputs
+            or not _is_large(op(*args, **kwargs | {"device": torch.device("meta")}) if "device" in kwargs else None)
+        ):
             return op(*args, **kwargs)
         if operator.written:
             return args[0] if op._schema.returns else None
@@ -210,7 +219,9 @@ class Recorder(TorchDispatchMode):
             return made
 
         self.locate(next(filter(None, map(self.ledger.entry, inputs)), None))
-        meta_args, meta_kwargs = tree_map(on_meta, (args, {**kwargs, **({"pin_memory": False} if "pin_memory" in kwargs else {})}))
+        meta_args, meta_kwargs = tree_map(
+            on_meta, (args, {**kwargs, **({"pin_memory": False} if "pin_memory" in kwargs else {})})
+        )
         return tree_map(hollow, op(*meta_args, **meta_kwargs))
 
     def _take_workspace(self) -> None:

@@ -22,7 +22,9 @@ def name_of(op: torch._ops.OpOverload) -> str:
 def _registry(table: Table) -> Callable[..., Callable[[Rule], Rule]]:
     def register(*names: str, gpu: bool = True, cpu: bool = False) -> Callable[[Rule], Rule]:
         def add(rule: Rule) -> Rule:
-            table.update({(on_gpu, name): rule for name in names for on_gpu in (True, False) if (gpu if on_gpu else cpu)})
+            table.update(
+                {(on_gpu, name): rule for name in names for on_gpu in (True, False) if (gpu if on_gpu else cpu)}
+            )
             return rule
 
         return add

@@ -46,7 +46,10 @@ def remaker(result: Any, inputs: list[torch.Tensor]) -> Remake | None:
         elif isinstance(leaf, torch.Tensor) and leaf.is_meta and id(leaf.untyped_storage()) not in seen:
             seen.add(id(leaf.untyped_storage()))
             makers.append(_one_like(leaf))
-            if leaf.storage_offset() or makers[-1](inputs).untyped_storage().nbytes() != leaf.untyped_storage().nbytes():
+            if (
+                leaf.storage_offset()
+                or makers[-1](inputs).untyped_storage().nbytes() != leaf.untyped_storage().nbytes()
+            ):
                 return None
         else:
             return None

@@ -113,7 +113,8 @@ def _label_state(workload: Workload | Generation, machine: MetaMachine) -> None:
 def _note_facts(workload: Workload | Generation, machine: MetaMachine) -> None:
     fold, facts = machine.fold, machine.ledger.facts
     sizes = [
-        (size * (1 + fold.copies if fold and fold.side(name) == 0 else 1), trained) for name, size, trained in workload.census
+        (size * (1 + fold.copies if fold and fold.side(name) == 0 else 1), trained)
+        for name, size, trained in workload.census
     ]
     facts["total_params"] = sum(size for size, _ in sizes)
     facts["trainable_params"] = sum(size for size, trained in sizes if trained)

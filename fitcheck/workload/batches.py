@@ -62,8 +62,15 @@ def to_device(batch: Batch, device: torch.device, dtype: torch.dtype, share: boo
 def _token_ids(config: Any, rows: int, length: int) -> torch.Tensor:
     """Ordinary tokens only: a special one could be read as padding or as an image."""
     text = config.get_text_config()
-    special = {value for part in (config, text) for name, value in vars(part).items() if "token_i" in name and isinstance(value, int)}
-    ordinary = torch.tensor([token for token in range(min(getattr(text, "vocab_size", 64), 1000)) if token not in special])
+    special = {
+        value
+        for part in (config, text)
+        for name, value in vars(part).items()
+        if "token_i" in name and isinstance(value, int)
+    }
+    ordinary = torch.tensor(
+        [token for token in range(min(getattr(text, "vocab_size", 64), 1000)) if token not in special]
+    )
     return ordinary[torch.randint(len(ordinary), (rows, length))]
 
 

@@ -124,7 +124,11 @@ class Blueprint:
         """Give a model that was built without its weights the ties and the dtypes that from_pretrained would."""
         model.tie_weights()
         head = model.get_output_embeddings()
-        if self.model.config.get("tie_word_embeddings") is False and getattr(self.config, "tie_word_embeddings", False) and head:
+        if (
+            self.model.config.get("tie_word_embeddings") is False
+            and getattr(self.config, "tie_word_embeddings", False)
+            and head
+        ):
             # Some config classes insist on tying, and loading undoes it when the checkpoint has a head of its own.
             head.weight = torch.nn.Parameter(torch.zeros_like(head.weight))
         in_fp32 = model._get_dtype_plan(self.dtype)

@@ -23,7 +23,9 @@ class Generation:
 
     def load(self) -> None:
         if not self.blueprint.generates_text:
-            raise Unsupported(f"{self.blueprint.model.id} is not a causal language model, so it has no KV cache to size.")
+            raise Unsupported(
+                f"{self.blueprint.model.id} is not a causal language model, so it has no KV cache to size."
+            )
         self.base: Any = self.machine.load(self.blueprint)
         self.adapted: Any = lora.add_adapters(self.base, self.job, self.notes) if self.job.adapters else self.base
         self.model = self.adapted.eval().requires_grad_(False)

@@ -38,7 +38,9 @@ def add_images(config: Any, job: Job, ids: torch.Tensor, accepted: Mapping[str, 
         )
     for index in range(job.images):
         ids[:, index * (tokens + 1) + 1 : (index + 1) * (tokens + 1)] = config.image_token_id
-    notes.append(f"Each image takes {tokens:,} of the sequence's tokens, as pixel_values of {list(inputs['pixel_values'].shape)}.")
+    notes.append(
+        f"Each image takes {tokens:,} of the sequence's tokens, as pixel_values of {list(inputs['pixel_values'].shape)}."
+    )
     return {name: tensor for name, tensor in inputs.items() if name in accepted}
 
 
@@ -80,6 +82,8 @@ def _padded_patches(config: Any, job: Job, rows: int) -> tuple[Inputs, int]:
 
 def _whole_images(config: Any, job: Job, rows: int) -> tuple[Inputs, int]:
     pixels = fixed_pixels(config.vision_config, job, rows * job.images)
-    patches = (pixels.shape[-1] // _side(config.vision_config.patch_size) // getattr(config, "spatial_merge_size", 1)) ** 2
+    patches = (
+        pixels.shape[-1] // _side(config.vision_config.patch_size) // getattr(config, "spatial_merge_size", 1)
+    ) ** 2
     tokens = getattr(config, "mm_tokens_per_image", None) or getattr(config, "image_seq_length", None) or patches
     return {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[-2:]] * len(pixels))}, tokens

@@ -116,7 +116,9 @@ class TrainerLoop(PlainLoop):
     def forward(self, batch: batches.Batch, model: Any = None) -> Any:
         outputs = super().forward(batch, model)
         if self.autocast:  # accelerate converts whatever the model returns to fp32.
-            return tree_map_only(torch.Tensor, lambda value: value.float() if value.is_floating_point() else value, outputs)
+            return tree_map_only(
+                torch.Tensor, lambda value: value.float() if value.is_floating_point() else value, outputs
+            )
         return outputs
 
     def compute_loss(self, batch: batches.Batch) -> torch.Tensor:

@@ -64,7 +64,12 @@ def _roles(model: nn.Module, job: Job) -> dict[str, str]:
     roles = {}
     for name, module in modules.items():
         grouped = "Grouped" in type(module).__name__  # Several matrices in one weight, which an adapter does not fit.
-        if not anatomy.is_linear(module) or grouped or module is head or (anatomy.in_tower(name) and not job.train_vision):
+        if (
+            not anatomy.is_linear(module)
+            or grouped
+            or module is head
+            or (anatomy.in_tower(name) and not job.train_vision)
+        ):
             continue
         parts = name.split(".")
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), None)

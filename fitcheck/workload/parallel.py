@@ -93,7 +93,9 @@ def _fsdp2(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
     settings = {
         "mesh": _mesh(job, device),
         "mp_policy": fsdp.MixedPrecisionPolicy(dtype, dtype),
-        "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda") if _offloads(job, device) else fsdp.OffloadPolicy(),
+        "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda")
+        if _offloads(job, device)
+        else fsdp.OffloadPolicy(),
     }
     for layer in reversed(_layers(model)):
         fsdp.fully_shard(layer, reshard_after_forward=job.sharding != "grad-op", **settings)

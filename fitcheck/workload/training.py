@@ -57,7 +57,9 @@ class Workload:
         job, blueprint = self.job, self.blueprint
         _ = blueprint.config
         if self.loss != "standard" and not blueprint.generates_text:
-            raise Unsupported("TRL's loops and the fused losses are for causal language models. Use --loop trainer and --loss standard.")
+            raise Unsupported(
+                "TRL's loops and the fused losses are for causal language models. Use --loop trainer and --loss standard."
+            )
         if job.loop == "dpo" and self.loss != "chunked":
             raise Unsupported("DPOTrainer always uses TRL's chunked log-probabilities. Drop --loss.")
         if job.sharded and blueprint.bnb_config is not None and blueprint.bnb_config.load_in_8bit:
@@ -80,7 +82,9 @@ class Workload:
         if self.blueprint.bnb_config is not None:
             quantization.prepare_for_training(self.base, self.job, self.machine)
         if self.blueprint.task == "image-text" and not self.job.train_vision:
-            self.notes.append("The vision tower is frozen" + ("." if self.job.images else " and idle: batches are text only."))
+            self.notes.append(
+                "The vision tower is frozen" + ("." if self.job.images else " and idle: batches are text only.")
+            )
             for name, parameter in self.base.named_parameters():
                 if anatomy.in_tower(name):
                     parameter.requires_grad_(False)

@@ -12,7 +12,11 @@ def read(keys: Keys, half: str) -> RecipeReading:
     keys.set("loop", "dpo" if method else "trainer", "rl")
     batch = keys.take("batch_size", "micro_batch_size", default=1)
     keys.take("seq_len", "sequence_len", default=512)
-    keys.take("grad_accum", "gradient_accumulation_steps", default=max(1, keys.get("batch_size", read=whole, default=1) // max(1, batch)))
+    keys.take(
+        "grad_accum",
+        "gradient_accumulation_steps",
+        default=max(1, keys.get("batch_size", read=whole, default=1) // max(1, batch)),
+    )
     common.batch_shape(keys, keys.flag("sample_packing"), "sample_packing")
     size = keys.get("eval_batch_size", read=whole, default=batch)
     if keys.get("val_set_size", read=float) or keys.get("test_datasets"):
@@ -29,7 +33,13 @@ def _weights(keys: Keys, half: str) -> None:
     bf16, fp16 = keys.get("bf16", read=word, default="auto"), keys.flag("fp16")
     mode = ("fp16" if fp16 else half) if bf16 == "auto" else "bf16" if keys.flag("bf16") else "fp16" if fp16 else "off"
     eight_bit, four_bit = keys.flag("load_in_8bit"), keys.flag("load_in_4bit")
-    stored = "bf16" if keys.flag("bfloat16") or mode == "bf16" else "fp16" if keys.flag("float16") or eight_bit or mode == "fp16" else "fp32"
+    stored = (
+        "bf16"
+        if keys.flag("bfloat16") or mode == "bf16"
+        else "fp16"
+        if keys.flag("float16") or eight_bit or mode == "fp16"
+        else "fp32"
+    )
     keys.set("precision", stored, "bf16", "fp16")
     keys.set("autocast", mode, "bf16", "fp16")
     if "dequantize" in str(keys.get("model_quantization_config_kwargs")):
@@ -59,12 +69,21 @@ def _weights(keys: Keys, half: str) -> None:
 
 def _savers(keys: Keys, preference: bool) -> None:
     checkpointing = keys.get("gradient_checkpointing", read=word, default="false")
-    keys.set("grad_checkpoint", checkpointing.startswith("offload") or keys.flag("gradient_checkpointing"), "gradient_checkpointing")
+    keys.set(
+        "grad_checkpoint",
+        checkpointing.startswith("offload") or keys.flag("gradient_checkpointing"),
+        "gradient_checkpointing",
+    )
     if checkpointing.startswith("offload") or keys.get("activation_offloading", read=word, default="false") != "false":
         keys.set("offload_activations", True, "activation_offloading", "gradient_checkpointing")
     switches = {"flash_attention": "flash_attention_2", "sdp_attention": "sdpa", "eager_attention": "eager"}
     switched = [name for key, name in switches.items() if keys.flag(key)]
-    common.attention(keys, keys.get("attn_implementation", read=word, default=next(iter(switched), None)), "attn_implementation", *switches)
+    common.attention(
+        keys,
+        keys.get("attn_implementation", read=word, default=next(iter(switched), None)),
+        "attn_implementation",
+        *switches,
+    )
     plugins = keys.get("plugins", read=comma_list, default="").split(",")
     liger, cce = (any(name in plugin for plugin in plugins) for name in ("LigerPlugin", "CutCrossEntropyPlugin"))
     losses = {
@@ -77,5 +96,7 @@ def _savers(keys: Keys, preference: bool) -> None:
     if liger and keys.values.get("liger_rms_norm") and keys.values.get("liger_glu_activation"):
         keys.find("liger_rms_norm", "liger_glu_activation", "liger_rope", "liger_layer_norm")
         keys.set("liger_kernels", True, "liger_rms_norm")
-    if others := [plugin.rpartition(".")[2] for plugin in plugins if plugin and "Liger" not in plugin and "CutCross" not in plugin]:
+    if others := [
+        plugin.rpartition(".")[2] for plugin in plugins if plugin and "Liger" not in plugin and "CutCross" not in plugin
+    ]:
         keys.warn(f"Plugins that are not modelled: {', '.join(others)}.")

@@ -14,7 +14,15 @@ _OPTIMIZERS = {
     "adamw_bnb_8bit": "adam8bit", "adamw_8bit": "adam8bit", "paged_adamw_8bit": "paged-adam8bit",
     "paged_adamw_32bit": "paged-adamw", "sgd": "sgd", "adafactor": "adafactor", "muon": "muon",
 }  # fmt: skip
-DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "auto": AUTO}
+DTYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "bf16": "bf16",
+    "fp16": "fp16",
+    "fp32": "fp32",
+    "auto": AUTO,
+}
 
 
 def optimizer(keys: Keys, *names: str) -> None:
@@ -28,7 +36,13 @@ def optimizer(keys: Keys, *names: str) -> None:
 def attention(keys: Keys, name: str | None, *because: str) -> None:
     flash = name in ("fa2", "flash_attention_2")
     known = flash or name in (None, "auto", "sdpa", "eager", "disabled")
-    nearest = "flash_attention_2" if flash or re.search("flash|fa3", name or "") else "eager" if name in ("eager", "disabled") else "sdpa"
+    nearest = (
+        "flash_attention_2"
+        if flash or re.search("flash|fa3", name or "")
+        else "eager"
+        if name in ("eager", "disabled")
+        else "sdpa"
+    )
     if not known:
         keys.warn(f"The attention {name} is not modelled; {nearest} stands in for it.")
     keys.set("attn_impl", nearest, *because)
@@ -38,7 +52,11 @@ def lora_targets(keys: Keys, *names: str, default: str) -> None:
     """A regular expression is reduced to the projections that it names."""
     value = keys.get(*names, read=comma_list, default=default)
     if re.search(r"[\\|*(\[$]", value):
-        named = [name for name in ("q", "k", "v", "o", "gate", "up", "down") if re.search(rf"(?<![a-z]){name}(?![a-z])", value)]
+        named = [
+            name
+            for name in ("q", "k", "v", "o", "gate", "up", "down")
+            if re.search(rf"(?<![a-z]){name}(?![a-z])", value)
+        ]
         keys.warn(f"The pattern in {names[0]} is read as {', '.join(named) or 'all linear layers'}.")
         value = ",".join(named) or "all-linear"
     keys.set("lora_targets", "all-linear" if word(value) == "all" else value, *names)
@@ -49,7 +67,9 @@ def evaluation(keys: Keys) -> None:
     size = keys.get("per_device_eval_batch_size", read=whole, default=8)
     if strategy not in ("no", "false") or keys.flag("do_eval"):
         keys.set("eval_batch_size", size, "per_device_eval_batch_size")
-        keys.warn("If the script sets compute_metrics, add --eval-samples N: Trainer then gathers all logits on the GPU.")
+        keys.warn(
+            "If the script sets compute_metrics, add --eval-samples N: Trainer then gathers all logits on the GPU."
+        )
 
 
 def batch_shape(keys: Keys, packing: bool, *because: str) -> None:
@@ -69,7 +89,9 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> str:
 
 def refuse_other_methods(keys: Keys, name: str, value: Any, modelled: tuple[Any, ...]) -> None:
     if value not in modelled:
-        raise Unsupported(f"{keys.document.path}: {name} is {value}, which is not modelled. fitcheck covers SFT and DPO, with LoRA or all weights.")
+        raise Unsupported(
+            f"{keys.document.path}: {name} is {value}, which is not modelled. fitcheck covers SFT and DPO, with LoRA or all weights."
+        )
 
 
 def fsdp(keys: Keys, switched_on: bool = False) -> None:
@@ -87,7 +109,13 @@ def fsdp(keys: Keys, switched_on: bool = False) -> None:
     if "no_shard" in strategy or strategy == "3":
         keys.set("parallel", "ddp", "fsdp", "fsdp_config")
         return
-    sharding = "hybrid" if re.search("hybrid|^[45]$", strategy) else "grad-op" if re.search("grad_op|false|^2$", strategy) else "full"
+    sharding = (
+        "hybrid"
+        if re.search("hybrid|^[45]$", strategy)
+        else "grad-op"
+        if re.search("grad_op|false|^2$", strategy)
+        else "full"
+    )
     keys.set("sharding", sharding, "fsdp", "fsdp_config")
     if "offload" in words or keys.flag(*names("offload_params")):
         keys.set("offload", "all", "fsdp_config")

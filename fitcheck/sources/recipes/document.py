@@ -14,7 +14,9 @@ from fitcheck.spec.errors import FitcheckError, first_line
 
 LIMIT_MIB = 1
 _MOST_VALUES = 100_000
-_LAUNCHER = re.compile(r"^[^#\n:]*\b(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|tune)\s", re.M)
+_LAUNCHER = re.compile(
+    r"^[^#\n:]*\b(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|tune)\s", re.M
+)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.S)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 
@@ -33,7 +35,9 @@ def load(path: Path) -> Document:
         raise FitcheckError(f"{path} is empty. Give the file that the training tool reads.")
     if suffix == ".json" or re.match(r'\s*\{\s*"', text):
         values = max(json_values(text, path), key=lambda value: len(str(value)))
-    elif suffix in (".sh", ".bash", ".slurm", ".sbatch") or (suffix not in (".yaml", ".yml") and _LAUNCHER.search(text)):
+    elif suffix in (".sh", ".bash", ".slurm", ".sbatch") or (
+        suffix not in (".yaml", ".yml") and _LAUNCHER.search(text)
+    ):
         return Document(path, text, _script(text, path), is_script=True)
     else:
         values = _yaml(text, path)
@@ -56,7 +60,9 @@ def _yaml(text: str, path: Path) -> Any:
         value, count = pending.pop(), count + 1
         pending += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
         if count + len(pending) > _MOST_VALUES:
-            raise FitcheckError(f"{path} expands to more than {_MOST_VALUES:,} values, the limit. Remove its nested aliases.")
+            raise FitcheckError(
+                f"{path} expands to more than {_MOST_VALUES:,} values, the limit. Remove its nested aliases."
+            )
     return values
 
 

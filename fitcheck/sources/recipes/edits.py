@@ -54,7 +54,9 @@ def lines_for(tool: str, changes: dict[str, Any]) -> list[str]:
     known, lines = _LINES.get(tool), []
     for name, value in changes.items() if known else ():
         shown = str(value).lower()
-        template = (known or {}).get(f"{name}={shown}", (known or {}).get(name, f"# {tool} has no key for {name}: {{}}"))
+        template = (known or {}).get(
+            f"{name}={shown}", (known or {}).get(name, f"# {tool} has no key for {name}: {{}}")
+        )
         if value is not None and name != "gpu":
             lines += template.format(shown).splitlines()
     return lines

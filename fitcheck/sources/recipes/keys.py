@@ -59,7 +59,9 @@ class Keys:
             self._taken.add(name)
             value: Any = self.values
             for part in name.split("."):
-                value = {_normal(key): item for key, item in value.items()}.get(part) if isinstance(value, dict) else None
+                value = (
+                    {_normal(key): item for key, item in value.items()}.get(part) if isinstance(value, dict) else None
+                )
             if value not in (None, "", [], "None", "null"):
                 found.append((name, value))
         return found[0] if found else None
@@ -71,7 +73,9 @@ class Keys:
         try:
             return read(found[1])
         except (ValueError, KeyError, TypeError, OverflowError):
-            raise FitcheckError(f"{self.document.path}: {found[0]} is {str(found[1])[:60]!r}, which fitcheck cannot read. Give a plain value.") from None
+            raise FitcheckError(
+                f"{self.document.path}: {found[0]} is {str(found[1])[:60]!r}, which fitcheck cannot read. Give a plain value."
+            ) from None
 
     def flag(self, *names: str, default: bool = False) -> bool:
         return bool(self.get(*names, read=boolean, default=default))
@@ -99,7 +103,9 @@ class Keys:
             places = (folder / str(value) for folder in (Path(), *self.document.path.resolve().parents))
             found = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - never raises
             if found is None:
-                raise FitcheckError(f"{self.document.path} refers to {value}, which is not there. Run from the folder that has it.")
+                raise FitcheckError(
+                    f"{self.document.path} refers to {value}, which is not there. Run from the folder that has it."
+                )
             self.references.append(found)
 
     def finish(self, harmless: str = "") -> RecipeReading:
@@ -116,7 +122,12 @@ class Keys:
             name = prefix + _normal(key)
             if isinstance(value, dict) and any(taken.startswith(f"{name}.") for taken in self._taken):
                 left += self._untaken(f"{name}.", value)
-            elif value and word(value) not in ("false", "none", "no") and name not in self._taken and not _HARMLESS.fullmatch(_normal(key)):
+            elif (
+                value
+                and word(value) not in ("false", "none", "no")
+                and name not in self._taken
+                and not _HARMLESS.fullmatch(_normal(key))
+            ):
                 left.append(name)
         return left
 

@@ -18,14 +18,16 @@ _ZERO_SIZES = {
 
 
 def _unless_auto(read: Callable[[Any], Any], auto: Any = None) -> Callable[[Any], Any]:
-    """"auto" leaves the value to Trainer."""
+    """ "auto" leaves the value to Trainer."""
     return lambda value: auto if word(value) == "auto" else read(value)
 
 
 def read_accelerate(keys: Keys, half: str) -> RecipeReading:
     kind = keys.get("distributed_type", read=word, default="no")
     if kind not in ("no", "false", "multi_gpu", "fsdp", "deepspeed"):
-        raise Unsupported(f"{keys.document.path}: distributed_type {kind} is not modelled. Use MULTI_GPU, FSDP or DEEPSPEED.")
+        raise Unsupported(
+            f"{keys.document.path}: distributed_type {kind} is not modelled. Use MULTI_GPU, FSDP or DEEPSPEED."
+        )
     processes, machines = keys.take("num_gpus", "num_processes"), keys.get("num_machines", read=whole, default=1)
     if processes and machines > 1:
         keys.set("gpus_per_node", max(1, processes // machines), "num_machines")
@@ -37,10 +39,20 @@ def read_accelerate(keys: Keys, half: str) -> RecipeReading:
     if kind == "deepspeed" and keys.get("deepspeed_config.deepspeed_config_file"):
         keys.refer("deepspeed_config.deepspeed_config_file")
     elif kind == "deepspeed":
-        _stage(keys, "deepspeed_config.zero_stage", "deepspeed_config.offload_optimizer_device", "deepspeed_config.offload_param_device", 2)
+        _stage(
+            keys,
+            "deepspeed_config.zero_stage",
+            "deepspeed_config.offload_optimizer_device",
+            "deepspeed_config.offload_param_device",
+            2,
+        )
         keys.take("grad_accum", "deepspeed_config.gradient_accumulation_steps", read=_unless_auto(whole))
-    harmless = "compute_environment|same_network|main_training_function|gpu_ids|machine_rank|downcast_bf16|enable_cpu_affinity"
-    return keys.finish(harmless + r"|deepspeed_config\.(zero3_init_flag|gradient_clipping|deepspeed_multinode_launcher)")
+    harmless = (
+        "compute_environment|same_network|main_training_function|gpu_ids|machine_rank|downcast_bf16|enable_cpu_affinity"
+    )
+    return keys.finish(
+        harmless + r"|deepspeed_config\.(zero3_init_flag|gradient_clipping|deepspeed_multinode_launcher)"
+    )
 
 
 def read_deepspeed(keys: Keys, half: str) -> RecipeReading:
@@ -57,7 +69,9 @@ def read_deepspeed(keys: Keys, half: str) -> RecipeReading:
     if (name := keys.get("optimizer.type", read=word)) and "adam" not in name:
         keys.warn(f"DeepSpeed's optimizer {name} is not modelled; Adam stands in for it.")
     unchanged = "contiguous_gradients|allgather_.*|reduce_scatter|round_robin_gradients|sub_group_size|.*pin_memory"
-    return keys.finish(rf"train_batch_size|gradient_clipping|steps_per_print|zero_allow_untested_optimizer|(fp16|bf16|optimizer)\..*|{zero}({unchanged})")
+    return keys.finish(
+        rf"train_batch_size|gradient_clipping|steps_per_print|zero_allow_untested_optimizer|(fp16|bf16|optimizer)\..*|{zero}({unchanged})"
+    )
 
 
 def _stage(keys: Keys, stage_key: str, optimizer_key: str, parameter_key: str, default: int) -> int:

@@ -14,7 +14,9 @@ def read(keys: Keys, half: str) -> RecipeReading:
     batch = keys.take("batch_size", "per_device_train_batch_size", default=8)
     if stage == "dpo":
         keys.set("batch_size", 2 * batch, "per_device_train_batch_size")
-        keys.warn("LLaMA-Factory's DPO is read as a step on chosen and rejected together; its reference pass is not modelled.")
+        keys.warn(
+            "LLaMA-Factory's DPO is read as a step on chosen and rejected together; its reference pass is not modelled."
+        )
     keys.take("seq_len", "cutoff_len", default=2048)
     keys.take("grad_accum", "gradient_accumulation_steps", default=1)
     common.batch_shape(keys, keys.flag("packing", "neat_packing", default=stage == "pt"), "packing", "neat_packing")
@@ -53,7 +55,10 @@ def _weights(keys: Keys, method: str, half: str) -> None:
     if bits := keys.get("quantization_bit", read=whole):
         if (how := keys.get("quantization_method", read=word, default="bnb")) not in ("bnb", "bitsandbytes"):
             keys.warn(f"Quantizing with {how} is not modelled; bitsandbytes stands in for it.")
-        kind, double = keys.get("quantization_type", read=word, default="nf4"), keys.flag("double_quantization", default=True)
+        kind, double = (
+            keys.get("quantization_type", read=word, default="nf4"),
+            keys.flag("double_quantization", default=True),
+        )
         keys.set("quant", "int8" if bits == 8 else kind, "quantization_bit")
         keys.set("double_quant", double and bits != 8, "double_quantization")
         keys.set("kbit_prep", "none")

@@ -19,6 +19,12 @@ def read(keys: Keys, half: str) -> RecipeReading:
     keys.take("dora", "use_dora", read=boolean)
     keys.take("task", "task_type", read=lambda value: _TASKS.get(word(value)))
     # peft lists both names of a classification head, whichever the model has.
-    saved = [name for name in keys.get("modules_to_save", read=comma_list, default="").split(",") if name not in ("", "classifier", "score")]
+    saved = [
+        name
+        for name in keys.get("modules_to_save", read=comma_list, default="").split(",")
+        if name not in ("", "classifier", "score")
+    ]
     keys.set("modules_to_save", ",".join(saved) or None, "modules_to_save")
-    return keys.finish("inference_mode|init_lora_weights|megatron_core|auto_mapping|peft_version|qalora_group_size|alpha_pattern")
+    return keys.finish(
+        "inference_mode|init_lora_weights|megatron_core|auto_mapping|peft_version|qalora_group_size|alpha_pattern"
+    )

@@ -46,7 +46,9 @@ def read_recipes(paths: list[Path], half: str = "bf16") -> list[RecipeReading]:
     pending: list[Document | Path] = list(paths)
     while pending:
         if len(readings) >= _MOST_FILES:
-            raise FitcheckError(f"{paths[0]} refers to more than {_MOST_FILES} files, perhaps to itself. Remove the loop.")
+            raise FitcheckError(
+                f"{paths[0]} refers to more than {_MOST_FILES} files, perhaps to itself. Remove the loop."
+            )
         item = pending.pop(0)
         keys = _read(load(item) if isinstance(item, Path) else item, half)
         readings.append(keys.reading)
@@ -82,7 +84,11 @@ def combine(readings: list[RecipeReading], explicit: dict[str, Any], model: Mode
     options: dict[str, Any] = {}
     for defaults in (True, False):
         for reading in readings:
-            options |= {name: value for name, value in reading.options.items() if (reading.sources[name] == "default") == defaults}
+            options |= {
+                name: value
+                for name, value in reading.options.items()
+                if (reading.sources[name] == "default") == defaults
+            }
     if options.keys() & LORA_OPTIONS:
         options.pop("no_lora", None)
     for name, value in explicit.items():
@@ -104,7 +110,13 @@ def _filled(option: str, model: Model) -> Any:
     """What transformers makes of "auto"."""
     if option == "precision":
         return common.DTYPES.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
-    hidden = next((model.text_config[key] for key in ("hidden_size", "d_model", "n_embd") if key in model.text_config), None)
+    hidden = next(
+        (model.text_config[key] for key in ("hidden_size", "d_model", "n_embd") if key in model.text_config), None
+    )
     if not isinstance(hidden, int):
         return None
-    return {"zero_reduce_bucket": hidden**2, "zero_prefetch_bucket": int(0.9 * hidden**2), "zero_persist": 10 * hidden}.get(option)
+    return {
+        "zero_reduce_bucket": hidden**2,
+        "zero_prefetch_bucket": int(0.9 * hidden**2),
+        "zero_persist": 10 * hidden,
+    }.get(option)

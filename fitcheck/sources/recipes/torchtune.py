@@ -8,14 +8,25 @@ from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, word
 from fitcheck.spec.estimate import RecipeReading
 
-_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "pagedadamw": "paged-adamw", "pagedadamw8bit": "paged-adam8bit", "adamw8bit": "adam8bit", "sgd": "sgd"}
+_OPTIMIZERS = {
+    "adamw": "adamw",
+    "adam": "adamw",
+    "pagedadamw": "paged-adamw",
+    "pagedadamw8bit": "paged-adam8bit",
+    "adamw8bit": "adam8bit",
+    "sgd": "sgd",
+}
 
 
 def read(keys: Keys, half: str) -> RecipeReading:
     builder = keys.get("model._component_", read=word, default="").rpartition(".")[2]
     loss = keys.get("loss._component_", read=str, default="none").rpartition(".")[2]
-    common.refuse_other_methods(keys, "the loss", loss, ("LinearCrossEntropyLoss", "CEWithChunkedOutputLoss", "CrossEntropyLoss", "DPOLoss"))
-    keys.warn("torchtune runs model code of its own; transformers' stands in for it, so activations will differ somewhat.")
+    common.refuse_other_methods(
+        keys, "the loss", loss, ("LinearCrossEntropyLoss", "CEWithChunkedOutputLoss", "CrossEntropyLoss", "DPOLoss")
+    )
+    keys.warn(
+        "torchtune runs model code of its own; transformers' stands in for it, so activations will differ somewhat."
+    )
     keys.reading.model = _model(keys)
     keys.set("loop", "dpo" if loss == "DPOLoss" else "plain", "loss._component_")
     keys.set("loss", "standard" if loss == "CrossEntropyLoss" else "chunked", "loss._component_")
@@ -56,8 +67,12 @@ def _adapters(keys: Keys, builder: str) -> None:
         return
     keys.take("lora_r", "model.lora_rank", default=8)
     keys.take("lora_dropout", "model.lora_dropout", read=float, default=0.0)
-    targets = keys.get("model.lora_attn_modules", read=comma_list, default="q,v").replace("output", "o").replace("_proj", "")
-    keys.set("lora_targets", targets + ",gate,up,down" * keys.flag("model.apply_lora_to_mlp"), "model.lora_attn_modules")
+    targets = (
+        keys.get("model.lora_attn_modules", read=comma_list, default="q,v").replace("output", "o").replace("_proj", "")
+    )
+    keys.set(
+        "lora_targets", targets + ",gate,up,down" * keys.flag("model.apply_lora_to_mlp"), "model.lora_attn_modules"
+    )
     keys.take("dora", "model.use_dora", read=boolean)
     if keys.flag("model.quantize_base") or builder.startswith("qlora"):
         for option, value in {"quant": "nf4", "double_quant": True, "kbit_prep": "none"}.items():

@@ -6,7 +6,15 @@ from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, word
 from fitcheck.spec.estimate import RecipeReading
 
-_TRL_KEYS = {"use_peft", "packing", "dataset_text_field", "activation_offloading", "loss_type", "lora_target_modules", "max_length"}
+_TRL_KEYS = {
+    "use_peft",
+    "packing",
+    "dataset_text_field",
+    "activation_offloading",
+    "loss_type",
+    "lora_target_modules",
+    "max_length",
+}
 _LENGTHS = ("max_length", "max_seq_length", "max_seq_len", "model_max_length", "block_size")
 
 
@@ -25,7 +33,13 @@ def read(keys: Keys, half: str) -> RecipeReading:
     common.evaluation(keys)
     common.optimizer(keys, "optim")
     common.mixed_precision(keys, bf16_by_default=trl)
-    keys.take("precision", "dtype", "torch_dtype", read=lambda value: common.DTYPES[word(value)], default="fp32" if trl else common.AUTO)
+    keys.take(
+        "precision",
+        "dtype",
+        "torch_dtype",
+        read=lambda value: common.DTYPES[word(value)],
+        default="fp32" if trl else common.AUTO,
+    )
     common.attention(keys, keys.get("attn_implementation", read=word), "attn_implementation")
     keys.take("grad_checkpoint", "gradient_checkpointing", "activation_checkpointing", read=boolean, default=trl)
     if keys.flag("no_gradient_checkpointing", "no_activation_checkpointing"):
@@ -41,7 +55,9 @@ def read(keys: Keys, half: str) -> RecipeReading:
 
 
 def _adapters(keys: Keys, trl: bool) -> None:
-    if not keys.flag("use_peft", "use_lora", "lora_enable", default=not trl and bool({"lora_r", "lora_rank"} & keys.values.keys())):
+    if not keys.flag(
+        "use_peft", "use_lora", "lora_enable", default=not trl and bool({"lora_r", "lora_rank"} & keys.values.keys())
+    ):
         keys.set("no_lora", True, "use_peft")
         return
     keys.take("lora_r", "lora_r", "lora_rank", default=16)

@@ -23,7 +23,9 @@ _ENABLED = {
 }
 
 
-def obstacle(backend: str, target: Target, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> str | None:
+def obstacle(
+    backend: str, target: Target, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+) -> str | None:
     """Why a backend cannot take these inputs, or None if it can."""
     if backend == "math":
         return None
@@ -48,7 +50,9 @@ def obstacle(backend: str, target: Target, query: Tensor, key: Tensor, value: Te
         obstacles |= {
             "it takes no mask": mask is not None,
             "it needs equal head sizes, up to 256": size != value_size or size > 256,
-            "this card cannot train that head size": short_of_shared_memory and size > 192 and (size <= 224 or dropout > 0),
+            "this card cannot train that head size": short_of_shared_memory
+            and size > 192
+            and (size <= 224 or dropout > 0),
         }
     if backend == "cudnn":
         obstacles |= {
@@ -62,7 +66,12 @@ def obstacle(backend: str, target: Target, query: Tensor, key: Tensor, value: Te
 
 def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
     """The first enabled backend that can run, and why the earlier ones could not. Hopper and B200 try cuDNN first."""
-    order = ["cudnn"] * (target.kind == "cuda" and target.capability[0] in (9, 10)) + ["flash", "efficient", "math", "cudnn"]
+    order = ["cudnn"] * (target.kind == "cuda" and target.capability[0] in (9, 10)) + [
+        "flash",
+        "efficient",
+        "math",
+        "cudnn",
+    ]
     reasons = {}
     for backend in (backend for backend in order if _ENABLED[backend]()):
         reason = obstacle(backend, target, *inputs)
@@ -77,7 +86,16 @@ class FusedAttention(torch.autograd.Function):
     """Takes and gives (batch, head, token, feature). Saves its inputs, its output and a log-sum-exp for each row."""
 
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, backend: str, causal: bool, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        recorder: Recorder,
+        backend: str,
+        causal: bool,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
         batch, heads, length, size = query.shape
         ctx.recorder, ctx.backend = recorder, backend
         ctx.name = f"{backend} {'causal ' if causal else ''}attention"
@@ -104,7 +122,9 @@ class FusedAttention(torch.autograd.Function):
         with ctx.recorder.kernel(f"{ctx.name} backward", query.dtype, flops, 4 * query.nbytes + 4 * key.nbytes):
             held = [grad.transpose(1, 2).contiguous()]
             grads = [it.new_empty(it.transpose(1, 2).shape).transpose(1, 2) for it in (query, key, value)]
-            bias_grad = torch.empty_like(bias, memory_format=torch.contiguous_format) if ctx.needs_input_grad[-1] else None
+            bias_grad = (
+                torch.empty_like(bias, memory_format=torch.contiguous_format) if ctx.needs_input_grad[-1] else None
+            )
             if ctx.backend == "efficient":
                 if query.dtype == torch.float32:  # Only the 16-bit kernel sums grad * output itself.
                     held.append((held[0] * output.transpose(1, 2)).sum(-1).transpose(1, 2).contiguous())
@@ -134,7 +154,9 @@ def sdpa(
         if reasons and recorder.target.on_gpu and query.shape[-2] > 1:
             why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
             fix = " Repeating K and V avoids it (--sdpa-backend efficient)." if "grouped" in why else ""
-            recorder.ledger.warnings.append(f"SDPA falls to its math backend here, which is quadratic in length ({why}).{fix}")
+            recorder.ledger.warnings.append(
+                f"SDPA falls to its math backend here, which is quadratic in length ({why}).{fix}"
+            )
         with swap(recorder, "merging", True):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
             return aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
@@ -173,7 +195,9 @@ def flash_attention_2(recorder: Recorder, model_modules: list[Any]) -> Iterator[
         if mask is not None:  # Padding is gathered out before the kernel, and scattered back in after it.
             inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         heads_first = [tensor.transpose(1, 2) for tensor in inputs]
-        output = FusedAttention.apply(recorder, "flash", settings.get("is_causal", True), *heads_first, None).transpose(1, 2)
+        output = FusedAttention.apply(recorder, "flash", settings.get("is_causal", True), *heads_first, None).transpose(
+            1, 2
+        )
         return output if mask is None else output.clone()
 
     with ExitStack() as stack:

@@ -45,7 +45,9 @@ def matmul_4bit(
         if rows.numel() <= _ALWAYS_FUSED_ROWS * rows.shape[-1]:
             with recorder.kernel("gemm_4bit", rows.dtype, 2 * rows.numel() * shape[0], packed.nbytes):
                 return rows.new_empty(*rows.shape[:-1], shape[0])
-        with recorder.kernel("dequantize_4bit", rows.dtype, traffic=packed.nbytes + shape[0] * shape[1] * rows.itemsize):
+        with recorder.kernel(
+            "dequantize_4bit", rows.dtype, traffic=packed.nbytes + shape[0] * shape[1] * rows.itemsize
+        ):
             scales = [] if absmax_8bit is None else [torch.empty_like(absmax_8bit, dtype=torch.float32) for _ in "ab"]
             weight = rows.new_empty(shape)
         result = torch.nn.functional.linear(rows, weight, bias)
@@ -92,7 +94,9 @@ def matmul_int8_with_outliers(
 
 
 @body("bitsandbytes.optimizer_update_32bit", "bitsandbytes.optimizer_update_8bit_blockwise", cpu=True)
-def optimizer_update(recorder: Recorder, _: str, gradient: Tensor, parameter: Tensor, state: Tensor, *__: object, **___: object) -> None:
+def optimizer_update(
+    recorder: Recorder, _: str, gradient: Tensor, parameter: Tensor, state: Tensor, *__: object, **___: object
+) -> None:
     """In place."""
     recorder.locate(recorder.ledger.entry(parameter))
     recorder.ledger.note_op("optimizer_update", gradient.dtype, 0, 3 * gradient.nbytes + 4 * state.nbytes)

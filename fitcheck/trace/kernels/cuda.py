@@ -92,7 +92,9 @@ def softmax(_: Recorder, scores: Tensor, dim: int, dtype: torch.dtype | None = N
 @composite("log_softmax.int")
 def log_softmax(_: Recorder, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """As softmax."""
-    return aten._log_softmax(scores, dim, True) if (scores.dtype, dtype) == (torch.half, torch.float) else NotImplemented
+    return (
+        aten._log_softmax(scores, dim, True) if (scores.dtype, dtype) == (torch.half, torch.float) else NotImplemented
+    )
 
 
 @composite("dropout")

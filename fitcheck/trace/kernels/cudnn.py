@@ -10,7 +10,9 @@ from fitcheck.trace.standins.fused import Fused
 
 
 def _note_workspaces(recorder: Recorder) -> None:
-    recorder.ledger.assumptions.append("cuDNN chooses its own workspaces, which a trace cannot know: the band is wider.")
+    recorder.ledger.assumptions.append(
+        "cuDNN chooses its own workspaces, which a trace cannot know: the band is wider."
+    )
     recorder.ledger.facts["unmeasured"] = True
 
 
@@ -41,8 +43,12 @@ def recurrent(
 
     def output() -> Tensor:
         shape = (*inputs.shape[:2], directions * states[0].shape[-1])
-        return inputs.new_empty(shape[1], shape[0], shape[2]).transpose(0, 1) if batch_first else inputs.new_empty(shape)
+        return (
+            inputs.new_empty(shape[1], shape[0], shape[2]).transpose(0, 1) if batch_first else inputs.new_empty(shape)
+        )
 
-    kernel = Fused("cudnn_rnn", output, reserve * train, gates, gates * layers, flops=flops, backward_flops=2 * flops - unneeded)
+    kernel = Fused(
+        "cudnn_rnn", output, reserve * train, gates, gates * layers, flops=flops, backward_flops=2 * flops - unneeded
+    )
     result = kernel(recorder, inputs, *weights)
     return result, *(result[0, 0, 0].expand(it.shape).clone() for it in states)

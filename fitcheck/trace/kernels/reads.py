@@ -83,7 +83,9 @@ def index_by_mask(recorder: Recorder, tensor: Tensor, indices: list[Tensor | Non
         return aten.index(tensor, expanded)
 
 
-@body("aten._unique2", "aten.unique_consecutive", "aten.unique_dim", "aten.bincount", "aten.repeat_interleave", cpu=True)
+@body(
+    "aten._unique2", "aten.unique_consecutive", "aten.unique_dim", "aten.bincount", "aten.repeat_interleave", cpu=True
+)
 def sized_by_values(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """No assumption could stand in for these."""
     op = recorder.op
@@ -93,7 +95,9 @@ def sized_by_values(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: An
     if value is None:
         raise Unsupported(f"the size of {op.overloadpacket}'s result depends on data, so the step cannot be traced.")
     result = op(value, *args, **kwargs)
-    return _on_device(recorder, result) if isinstance(result, Tensor) else tuple(_on_device(recorder, it) for it in result)
+    return (
+        _on_device(recorder, result) if isinstance(result, Tensor) else tuple(_on_device(recorder, it) for it in result)
+    )
 
 
 @body("aten.topk", cpu=True)

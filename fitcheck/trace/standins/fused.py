@@ -45,10 +45,16 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         fused, inputs = ctx.fused, ctx.saved_tensors[1:]
-        with ctx.recorder.kernel(f"{fused.name} backward", grad.dtype, fused.backward_flops or 2 * fused.flops, 3 * inputs[0].nbytes):
+        with ctx.recorder.kernel(
+            f"{fused.name} backward", grad.dtype, fused.backward_flops or 2 * fused.flops, 3 * inputs[0].nbytes
+        ):
             scratch = raw(fused.backward_bytes)
             grads = [
-                None if not needed else it.detach() if fused.reuses_inputs and not it.is_leaf else it.new_empty(it.shape)
+                None
+                if not needed
+                else it.detach()
+                if fused.reuses_inputs and not it.is_leaf
+                else it.new_empty(it.shape)
                 for it, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True)
             ]
             del scratch

@@ -22,7 +22,9 @@ def apply(recorder: Recorder, model: nn.Module) -> None:
 def _rms_norm(recorder: Recorder, module: Any, hidden: Tensor) -> Tensor:
     """Keeps its input and one float a row, where the plain module keeps an fp32 copy and the normalized input."""
     rows = hidden.numel() // hidden.shape[-1]
-    return Fused("liger rms_norm", lambda: torch.empty_like(hidden), 4 * rows, reuses_inputs=True)(recorder, hidden, module.weight)
+    return Fused("liger rms_norm", lambda: torch.empty_like(hidden), 4 * rows, reuses_inputs=True)(
+        recorder, hidden, module.weight
+    )
 
 
 def _gated_mlp(recorder: Recorder, module: Any, hidden: Tensor) -> Tensor:

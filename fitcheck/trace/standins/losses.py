@@ -37,8 +37,15 @@ class _Liger(torch.autograd.Function):
         trains_head = ctx.needs_input_grad[2]
         with recorder.kernel("liger loss", dtype, (2 + trains_head) * _flops(hidden, weight), weight.nbytes):
             ctx.save_for_backward(torch.empty_like(hidden), torch.empty_like(weight) if trains_head else None)
-            held = [hidden.new_empty(tokens, dtype=torch.float32), weight.to(dtype), hidden.new_empty(chunk, vocabulary, dtype=dtype)]
-            if trains_head and recorder.target.capability < (8, 0):  # No accumulating matmul: a product and its fp32 copy.
+            held = [
+                hidden.new_empty(tokens, dtype=torch.float32),
+                weight.to(dtype),
+                hidden.new_empty(chunk, vocabulary, dtype=dtype),
+            ]
+            if trains_head and recorder.target.capability < (
+                8,
+                0,
+            ):  # No accumulating matmul: a product and its fp32 copy.
                 torch.empty_like(weight, dtype=dtype).float()
             return held[0].sum()
 
@@ -71,8 +78,13 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needed = ctx.saved_tensors[:2], ctx.needs_input_grad[1:3]
-        with ctx.recorder.kernel("chunked loss backward", ctx.dtype, (1 + sum(needed)) * _flops(*inputs), inputs[1].nbytes):
-            sums = [it.new_empty(it.shape, dtype=torch.float32) if need else None for it, need in zip(inputs, needed, strict=True)]
+        with ctx.recorder.kernel(
+            "chunked loss backward", ctx.dtype, (1 + sum(needed)) * _flops(*inputs), inputs[1].nbytes
+        ):
+            sums = [
+                it.new_empty(it.shape, dtype=torch.float32) if need else None
+                for it, need in zip(inputs, needed, strict=True)
+            ]
             held = _tile(inputs[0], inputs[1], ctx.dtype, 2)
             del held[2:-1]
             grads = [None if total is None else total.to(it.dtype) for total, it in zip(sums, inputs, strict=True)]

@@ -21,7 +21,9 @@ from fitcheck.workload.libraries import swap
 _SCAN_CHUNK, _DELTA_CHUNK = 2048, 64
 
 
-def _convolution(recorder: Recorder, hidden: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+def _convolution(
+    recorder: Recorder, hidden: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
     """The activation is fused in, and nothing is padded."""
     return Fused("causal_conv1d", partial(torch.empty_like, hidden))(recorder, hidden, weight, bias)
 
@@ -33,7 +35,9 @@ def _selective_scan(
     """Mamba: the state stays on chip. It keeps the ungated output, and two floats of state for each chunk."""
     batch, width, length = hidden.shape
     kept = hidden.nbytes * (z is not None) + 8 * batch * a.numel() * -(-length // _SCAN_CHUNK)
-    kernel = Fused("selective_scan", partial(torch.empty_like, hidden), kept, backward_bytes=hidden.nbytes + 8 * b.numel())
+    kernel = Fused(
+        "selective_scan", partial(torch.empty_like, hidden), kept, backward_bytes=hidden.nbytes + 8 * b.numel()
+    )
     output = kernel(recorder, hidden, dt, a, b, c, D, z, delta_bias)
     return (output, a.new_empty(batch, width, a.shape[-1])) if return_last_state else output
 
@@ -62,7 +66,9 @@ def _delta_rule(
     kept = query.nbytes + key.nbytes + batch * length * heads * _DELTA_CHUNK * value.itemsize
     kernel = Fused("delta_rule", partial(value.new_empty, value.shape), kept, passing, 2 * passing)
     output = kernel(recorder, query, key, value, g, beta)
-    return output, value.new_empty(batch, heads, key.shape[-1], width, dtype=torch.float32) if output_final_state else None
+    return output, value.new_empty(
+        batch, heads, key.shape[-1], width, dtype=torch.float32
+    ) if output_final_state else None
 
 
 _STAND_INS: dict[str, Callable[..., Any] | None] = {

@@ -16,7 +16,15 @@ from fitcheck.workload.libraries import swap
 
 _SUB_GROUP = 10**9
 """Stage 3 updates this many elements at a time."""
-_STATE_BYTES = {"adamw": 8, "adamw-fused": 8, "paged-adamw": 8, "adam8bit": 2, "paged-adam8bit": 2, "sgd": 0, "sgd-momentum": 4}
+_STATE_BYTES = {
+    "adamw": 8,
+    "adamw-fused": 8,
+    "paged-adamw": 8,
+    "adam8bit": 2,
+    "paged-adam8bit": 2,
+    "sgd": 0,
+    "sgd-momentum": 4,
+}
 
 
 class ZeroOptimizer:
@@ -52,7 +60,9 @@ class ZeroOptimizer:
 
     def step(self) -> None:
         if not self._held["state"]:
-            self._hold("state", _STATE_BYTES[self.job.optimizer] * self.partition, "Adam state", "optimizer", self.offloaded)
+            self._hold(
+                "state", _STATE_BYTES[self.job.optimizer] * self.partition, "Adam state", "optimizer", self.offloaded
+            )
         if self.stage == 1:  # Only now are the gradients reduced, and all but this rank's dropped.
             self._keep_partition()
             for parameter in self.trainable:
