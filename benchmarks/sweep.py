@@ -55,7 +55,10 @@ def write_page(reasons: dict[str, str | None]) -> None:
     generated = [
         MARKER,
         f"## Causal language models in transformers {transformers.__version__}",
-        f"{len(traced)} of {len(reasons)} model types ({len(traced) / len(reasons):.1%}) trace a LoRA step from their default config.",
+        (
+            f"{len(traced)} of {len(reasons)} model types ({len(traced) / len(reasons):.1%}) trace a LoRA step from "
+            "their default config."
+        ),
         textwrap.fill(", ".join(f"`{name}`" for name in traced), 120, break_on_hyphens=False),
         "\n".join(["| does not trace | why |", "|---|---|", *rows]),
     ]

@@ -15,9 +15,19 @@ if TYPE_CHECKING:
     from fitcheck.spec.job import Job
 
 __all__ = [
-    "Estimate", "FitcheckError", "Job", "Verdict", "__version__", "compare", "diagnose", "estimate", "infer", "plan",
-    "profile", "save_html",
-]  # fmt: skip
+    "Estimate",
+    "FitcheckError",
+    "Job",
+    "Verdict",
+    "__version__",
+    "compare",
+    "diagnose",
+    "estimate",
+    "infer",
+    "plan",
+    "profile",
+    "save_html",
+]
 _IN_SPEC = {"Estimate": "estimate", "Verdict": "estimate", "FitcheckError": "errors", "Job": "job"}
 
 

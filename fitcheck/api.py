@@ -33,9 +33,15 @@ Settings = TypeVar("Settings", bound=Options)
 
 
 def estimate(
-    model: PathLike | None = None, *, recipe: Recipes = (), engine: str = "trace", profile: PathLike | None = None,
-    advise: bool = False, cache: bool = True, **options: Any,
-) -> Estimate:  # fmt: skip
+    model: PathLike | None = None,
+    *,
+    recipe: Recipes = (),
+    engine: str = "trace",
+    profile: PathLike | None = None,
+    advise: bool = False,
+    cache: bool = True,
+    **options: Any,
+) -> Estimate:
     """Predict the peak GPU memory of one training step."""
     request = resolve(model, options, _several(recipe))
     estimator = Estimator.of(request.model, profile, cache)
@@ -79,9 +85,13 @@ def compare(*runs: PathLike) -> Comparison:
 
 
 def profile(
-    model: Any, inputs: Any = None, *, iteration: Callable[[Any], Callable[..., Any]] | None = None,
-    profile: PathLike | None = None, **options: Any,
-) -> ModelProfile:  # fmt: skip
+    model: Any,
+    inputs: Any = None,
+    *,
+    iteration: Callable[[Any], Callable[..., Any]] | None = None,
+    profile: PathLike | None = None,
+    **options: Any,
+) -> ModelProfile:
     """Profile an nn.Module with its inputs, an entry file, or a transformers model.
 
     A module is left untouched. Its step is AdamW on the sum of its output, unless `iteration`, a function like an

@@ -27,11 +27,12 @@ def warnings(model: Model, job: Job, gpu: Gpu) -> list[str]:
     limit = model.context_length
     found = [
         gpu.note,
-        "bf16" in (job.precision, job.autocast) and gpu.capability < (8, 0)
+        "bf16" in (job.precision, job.autocast)
+        and gpu.capability < (8, 0)
         and f"{gpu.name} only emulates bf16: it is slow, and has no fused attention. Use fp16.",
         limit and job.seq_len > limit and f"--seq-len {job.seq_len:,} is longer than the model's context of {limit:,}.",
         gpu.rocm and "No prediction has been checked on ROCm; NVIDIA's kernel rules stand in for AMD's.",
-    ]  # fmt: skip
+    ]
     return [text for text in found if isinstance(text, str)]
 
 
@@ -39,28 +40,44 @@ def assumptions(job: Job, gpu: Gpu, facts: dict[str, Any], context_known: bool) 
     loaded_with_device_map = facts.get("quantizes") or "device_map" in facts
     found = [
         "--seq-len is the longest batch, not the typical one; nothing else uses the card.",
-        not context_known and f"No context size is published for this card; {gpu.context:.0f} MiB is derived from its size.",
-        job.attn_impl == "sdpa" and facts.get("attention") == "eager" and not facts.get("state_space")
+        not context_known
+        and f"No context size is published for this card; {gpu.context:.0f} MiB is derived from its size.",
+        job.attn_impl == "sdpa"
+        and facts.get("attention") == "eager"
+        and not facts.get("state_space")
         and "This model has no SDPA path, so transformers uses eager attention.",
         loaded_with_device_map and "No Hub kernels are swapped in at load (use_kernels=False).",
-        facts.get("state_space") and not job.fused_kernels
+        facts.get("state_space")
+        and not job.fused_kernels
         and "State-space layers run their PyTorch fallback, as with no kernel packages and no Hub kernels. "
         "--fused-kernels shows them with those, often many times smaller.",
         facts.get("state_space") and job.fused_kernels and "State-space layers run the fused kernels (mamba-ssm, fla).",
-        facts.get("routes") and "Tokens are routed evenly over the experts"
-        + ("; the band covers all going to the same ones." if facts.get("reads_routing") else ", whose grouped matmul allocates alike for any routing."),
-        job.loop in ("sft", "dpo") and job.loss == "standard" and "TRL's chunked loss is in use, and every token has a label.",
-        job.eval_samples and f"Evaluation gathers the logits of {job.eval_samples:,} samples on the GPU "
+        facts.get("routes")
+        and "Tokens are routed evenly over the experts"
+        + (
+            "; the band covers all going to the same ones."
+            if facts.get("reads_routing")
+            else ", whose grouped matmul allocates alike for any routing."
+        ),
+        job.loop in ("sft", "dpo")
+        and job.loss == "standard"
+        and "TRL's chunked loss is in use, and every token has a label.",
+        job.eval_samples
+        and f"Evaluation gathers the logits of {job.eval_samples:,} samples on the GPU "
         "(no eval_accumulation_steps, no preprocess_logits_for_metrics).",
-        facts.get("unmeasured") and "Some kernels here are modelled from their source and never measured: the band is wider.",
+        facts.get("unmeasured")
+        and "Some kernels here are modelled from their source and never measured: the band is wider.",
         job.data_parallel > 1 and "NCCL takes 0.3 to 1.2 GiB outside the allocator; the band spans that.",
         job.fsdp and job.offload == "all" and "One layer's shard in transit from the host is left out.",
         job.fsdp and job.grad_accum > 1 and "While accumulating, gradients stay unsharded, as under Trainer's no_sync.",
         job.zero_stage and "ZeRO is modelled from DeepSpeed's source, with no measurement at hand: the band is wider.",
-    ]  # fmt: skip
+    ]
     return [text for text in found if isinstance(text, str)]
 
 
 def paged_note(paged_bytes: float) -> list[str]:
-    text = f"{paged_bytes / MIB:,.0f} MiB of paged optimizer state lies outside the total: CUDA evicts it to the host when short."
+    text = (
+        f"{paged_bytes / MIB:,.0f} MiB of paged optimizer state lies outside the total: "
+        "CUDA evicts it to the host when short."
+    )
     return [text] if paged_bytes else []

@@ -50,7 +50,10 @@ def by_formula(model: Model, job: Job, device: "Device") -> dict[str, Any]:
         | {"peak_phase": form.peak.phase, "attention": form.attention},
         "assumptions": [
             "--seq-len is the longest batch, not the typical one; nothing else uses the card.",
-            f"The peak is {form.peak.name}. A formula cannot see fragmentation, so the band is wide: --engine trace can.",
+            (
+                f"The peak is {form.peak.name}. A formula cannot see fragmentation, so the band is wide: "
+                "--engine trace can."
+            ),
         ],
         "warnings": ["SDPA falls to its math backend here, which is quadratic in length."]
         * (form.attention == "sdpa math" and job.sdpa_backend == "auto"),

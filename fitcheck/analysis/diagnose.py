@@ -21,7 +21,10 @@ from fitcheck.spec.job import Job
 _HUGE, _FRAGMENTED, _FOREIGN = 1 / 3, 0.05, 0.05
 _LARGEST_CONTEXT_MIB = 1800
 """A context with its libraries and NCCL. What is missing beyond this belongs to somebody else."""
-_SMALLER = "Lower the batch (and accumulate), turn on checkpointing, or quantize; `fitcheck estimate --advise` gives each saving."
+_SMALLER = (
+    "Lower the batch (and accumulate), turn on checkpointing, or quantize; "
+    "`fitcheck estimate --advise` gives each saving."
+)
 
 
 def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = None) -> Diagnosis:
@@ -67,30 +70,46 @@ def explain(report: MemoryReport) -> Diagnosis:
         "fragmentation": (
             f"{stranded:,.0f} MiB are reserved but unused, in pieces too small for the {requested:,.0f} MiB request.",
             [
-                "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; not on Windows)."
+                (
+                    "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; "
+                    "not on Windows)."
+                )
             ],
         ),
         "other_process": (
             f"{who} {foreign:,.0f} MiB of {capacity:,.0f}, and only {max(missing, 0):,.0f} more were needed.",
             [
-                "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. Check that each rank uses its own."
+                (
+                    "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. "
+                    "Check that each rank uses its own."
+                )
             ],
         ),
         "huge_tensor": (
             f"One tensor of {requested:,.0f} MiB was asked for, {requested / capacity:.0%} of the card.",
             [
-                "Look at the traceback's last line: usually attention scores or logits. Use fused attention, a fused loss or shorter inputs."
+                (
+                    "Look at the traceback's last line: usually attention scores or logits. Use fused attention, "
+                    "a fused loss or shorter inputs."
+                )
             ],
         ),
     }[cause]
     notes = {
         f"expandable_segments will not help: {stranded:,.0f} MiB are reserved but unused.": cause != "fragmentation",
-        "More is allocated than the card has: Windows spills into system RAM before it fails, and slows down long before.": allocated > capacity,
-        "The card had room for the request. Another process may have just let go of it, or on Windows the page file is full.": missing < 0 and not report.allowed_mib,
+        (
+            "More is allocated than the card has: Windows spills into system RAM before it fails, "
+            "and slows down long before."
+        ): allocated > capacity,
+        (
+            "The card had room for the request. Another process may have just let go of it, "
+            "or on Windows the page file is full."
+        ): missing < 0 and not report.allowed_mib,
         f"The process is limited to {report.allowed_mib or 0:,.0f} MiB by a memory fraction.": report.allowed_mib,
         f"CUDA graphs hold {report.private_pools_mib or 0:,.0f} MiB in private pools.": report.private_pools_mib,
-        f"Other processes also hold about {foreign:,.0f} MiB.": cause != "other_process" and foreign >= _FOREIGN * capacity,
-    }  # fmt: skip
+        f"Other processes also hold about {foreign:,.0f} MiB.": cause != "other_process"
+        and foreign >= _FOREIGN * capacity,
+    }
     figures: dict[str, Any] = report.model_dump() | {"cause": cause}
     return Diagnosis(
         **figures,
@@ -117,7 +136,10 @@ def _foreign(report: MemoryReport) -> tuple[float, bool]:
 def _of_snapshot(report: MemoryReport, holders: list[Share]) -> Diagnosis:
     reserved, allocated = report.reserved_mib or 0, report.allocated_mib or 0
     if report.requested_mib is None or not reserved:
-        summary = f"No request failed. {allocated:,.0f} MiB are allocated, and {reserved - allocated:,.0f} more reserved but unused."
+        summary = (
+            f"No request failed. {allocated:,.0f} MiB are allocated, "
+            f"and {reserved - allocated:,.0f} more reserved but unused."
+        )
         return Diagnosis(**report.model_dump(), cause=None, explanation=summary, tensors=holders)
     result = explain(report.model_copy(update={"capacity_mib": reserved + (report.free_mib or 0)}))
     result.notes.append("A snapshot does not record the card's size; the capacity here is what this process could use.")
@@ -130,7 +152,8 @@ def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
         job = job.but(vram_mib=max(1, round(result.capacity_mib or 1)))
     answer, conf = estimator.estimate(job, detail=False), AllocConf.parse(job.alloc_conf)
     result.notes.append(
-        f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: {answer.verdict.words.lower()}."
+        f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: "
+        f"{answer.verdict.words.lower()}."
     )
     wanted = (result.requested_mib or 0) * MIB
     if (

@@ -117,10 +117,18 @@ def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: Device)
     concurrency = max(0, worst.cache) / needed
     one_request = sum(server.request_bytes(stage, min(length, serving.seq_len)) for stage in stages)
     warnings = {
-        f"--max-model-len {length:,} is past the model's context of {context:,}; vLLM refuses that unless it is forced.": length > context,
-        f"--gpu-memory-utilization leaves less than the context's {gpu.context:,.0f} MiB, so start-up will find too little free.": crowded,
-        f"Only {int(concurrency):,} requests of full length fit at once; the rest of --batch-size would wait.": 1 <= concurrency < serving.batch_size,
-    }  # fmt: skip
+        (
+            f"--max-model-len {length:,} is past the model's context of {context:,}; "
+            "vLLM refuses that unless it is forced."
+        ): length > context,
+        (
+            f"--gpu-memory-utilization leaves less than the context's {gpu.context:,.0f} MiB, "
+            "so start-up will find too little free."
+        ): crowded,
+        f"Only {int(concurrency):,} requests of full length fit at once; the rest of --batch-size would wait.": 1
+        <= concurrency
+        < serving.batch_size,
+    }
     return {
         "engine": "vllm",
         "verdict": Verdict.OOM if crowded else verdict,
@@ -146,7 +154,10 @@ def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: Device)
             ),
         ),
         "assumptions": [
-            f"vLLM 0.19's server, profiling {server.batched_tokens:,} tokens and {server.sequences:,} sequences; nothing else uses the card.",
+            (
+                f"vLLM 0.19's server, profiling {server.batched_tokens:,} tokens and {server.sequences:,} sequences; "
+                "nothing else uses the card."
+            ),
             "Memory outside torch is what H100 logs show. CUDA graphs come out of the share that vLLM leaves free.",
             *["The vision tower's own profiling peak is not modelled."]
             * any(it.role == "tower" for it in inventory.weights),

@@ -24,7 +24,8 @@ def _blocks_of(tape: Tape, fewest: int) -> list[str]:
     names = solvers.block_names(tape)
     if len(names) < fewest:
         raise FitcheckError(
-            f"the model has {len(names)} blocks, and this needs {fewest}. Put its layers in a ModuleList or a Sequential."
+            f"the model has {len(names)} blocks, and this needs {fewest}. "
+            "Put its layers in a ModuleList or a Sequential."
         )
     return names
 

@@ -174,7 +174,8 @@ class Planner:
         while (best := trial(high)) is None:
             if high == len(counts) - 1:
                 self.notes.append(
-                    "No number of cards is enough: one card's share of activations does not fit. Add --grad-checkpoint, or lower the batch."
+                    "No number of cards is enough: one card's share of activations does not fit. "
+                    "Add --grad-checkpoint, or lower the batch."
                 )
                 return None
             low, high = high, min(2 * high + 1 if high < 4 * node else len(counts), len(counts) - 1)

@@ -15,9 +15,15 @@ Point = tuple[int, int]
 
 
 def get_tape(
-    model: Model, job: Job, target: Target, *, use_cache: bool = True, interpolate: bool = True, serving: bool = False,
+    model: Model,
+    job: Job,
+    target: Target,
+    *,
+    use_cache: bool = True,
+    interpolate: bool = True,
+    serving: bool = False,
     skewed: bool = False,
-) -> Tape:  # fmt: skip
+) -> Tape:
     """The whole, unfolded tape."""
     use_cache = use_cache and not job.trust_remote_code  # Such code can change while the config stays the same.
     ignored = _NOT_IN_THE_TAPE - ({"vram_mib"} if job.parallel == "device-map" else set())

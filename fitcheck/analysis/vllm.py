@@ -59,7 +59,8 @@ class Server:
         if not allowed(self.tp):
             sizes = ", ".join(str(size) for size in range(1, min(heads, 64) + 1) if allowed(size))
             raise Unsupported(
-                f"vLLM cannot split {heads} attention heads ({kv_heads} for KV) over {self.tp} cards. Use --tensor-parallel-size {sizes}."
+                f"vLLM cannot split {heads} attention heads ({kv_heads} for KV) over {self.tp} cards. "
+                f"Use --tensor-parallel-size {sizes}."
             )
         if self.serving.pipeline_parallel_size > self.inventory.layers:
             raise Unsupported(f"the model has only {self.inventory.layers} layers. Lower --pipeline-parallel-size.")

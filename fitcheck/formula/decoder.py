@@ -8,10 +8,27 @@ from fitcheck.spec.model import Model
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _MODELLED = {
-    "gpu", "vram_mib", "batch_size", "seq_len", "precision", "quant", "double_quant", "qlora", "kbit_prep", "lora_r",
-    "lora_targets", "no_lora", "optimizer", "optimizer_dtype", "master_weights", "grad_checkpoint", "attn_impl",
-    "flash_attn", "sdpa_backend", "trust_remote_code",
-}  # fmt: skip
+    "gpu",
+    "vram_mib",
+    "batch_size",
+    "seq_len",
+    "precision",
+    "quant",
+    "double_quant",
+    "qlora",
+    "kbit_prep",
+    "lora_r",
+    "lora_targets",
+    "no_lora",
+    "optimizer",
+    "optimizer_dtype",
+    "master_weights",
+    "grad_checkpoint",
+    "attn_impl",
+    "flash_attn",
+    "sdpa_backend",
+    "trust_remote_code",
+}
 _PRESETS = {
     "standard": "q k v o",
     "minimal": "q v",
@@ -45,7 +62,8 @@ class Decoder(NamedTuple):
             or "ForCausalLM" not in str(heads)
         ):
             raise Unsupported(
-                f"the formula covers unquantized {', '.join(_MODEL_TYPES)} language models, not this one. {_USE_THE_TRACE}"
+                f"the formula covers unquantized {', '.join(_MODEL_TYPES)} language models, not this one. "
+                f"{_USE_THE_TRACE}"
             )
         try:
             sizes = [
@@ -63,7 +81,10 @@ class Decoder(NamedTuple):
         layers, hidden, inner, count, vocab = sizes
         biased = "q k v" if kind == "qwen2" else "q k v o" * bool(config.get("attention_bias"))
         return cls(
-            layers, hidden, inner, count,
+            layers,
+            hidden,
+            inner,
+            count,
             kv_heads=config.get("num_key_value_heads") or (8 if kind == "mistral" else count),
             head_dim=config.get("head_dim") or (128 if kind == "qwen3" else hidden // count),
             vocab=vocab,
@@ -71,7 +92,7 @@ class Decoder(NamedTuple):
             biased=(*biased.split(), *("gate", "up", "down") * bool(config.get("mlp_bias"))),
             qk_norm=kind == "qwen3",
             window=config.get("sliding_window", 4096) if kind == "mistral" else None,
-        )  # fmt: skip
+        )
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:

@@ -78,12 +78,17 @@ def audit(model: Any, blueprint: Blueprint, witness: Witness, state_dtypes: set[
     mismatches = {
         f"the weights are {dtype_names(weights)}, not {job.precision}": not allowed.issuperset(weights),
         f"the weights are {'' if packed else 'not '}quantized": packed != (bnb is not None),
-        f"attention is {attention}, not {job.attn_impl}": attention != job.attn_impl and (attention, job.attn_impl) != ("eager", "sdpa"),
-        f"SDPA ran {' and '.join(sorted(witness.backends)) or 'nothing'}, not {job.sdpa_backend}": job.sdpa_backend != "auto"
+        f"attention is {attention}, not {job.attn_impl}": attention != job.attn_impl
+        and (attention, job.attn_impl) != ("eager", "sdpa"),
+        f"SDPA ran {' and '.join(sorted(witness.backends)) or 'nothing'}, not {job.sdpa_backend}": job.sdpa_backend
+        != "auto"
         and witness.backends != {job.sdpa_backend},
         f"the optimizer's state is {dtype_names(state_dtypes)}, not {job.optimizer_dtype}": job.optimizer_dtype
-        and state_dtypes and job.loop == "plain" and not job.sharded and DTYPES[job.optimizer_dtype] not in state_dtypes,
-    }  # fmt: skip
+        and state_dtypes
+        and job.loop == "plain"
+        and not job.sharded
+        and DTYPES[job.optimizer_dtype] not in state_dtypes,
+    }
     for message, applies in mismatches.items():
         if applies:
             raise FitcheckError(

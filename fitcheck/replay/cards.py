@@ -27,10 +27,12 @@ def split_by_card(tape: Tape, placement: dict[str, int]) -> dict[int, Tape]:
     for card in sorted(set(placement.values())):
         share = sum(allocation.nbytes for allocation in loaded if cards[allocation.module] == card) / total
         allocations = [
-            it._replace(nbytes=int(it.nbytes * share)) if it.op == WARM_UP_OP
-            else it if it.op == WORKSPACE_OP or cards[it.module] == card
+            it._replace(nbytes=int(it.nbytes * share))
+            if it.op == WARM_UP_OP
+            else it
+            if it.op == WORKSPACE_OP or cards[it.module] == card
             else it._replace(nbytes=0)
             for it in tape.allocations
-        ]  # fmt: skip
+        ]
         tapes[card] = replace(tape, allocations=allocations)
     return tapes

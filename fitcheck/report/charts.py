@@ -31,16 +31,39 @@ def timeline(answer: Estimate) -> Figure:
     moments = answer.timeline
     steps = list(range(len(moments)))
     data: list[Figure] = [
-        {"name": label, "x": steps, "y": sizes, "stackgroup": "tensors", "line": {"width": 0, "color": _COLOURS[kind]}, "fillcolor": _COLOURS[kind], "hovertemplate": "%{y:,.0f} MiB"}
+        {
+            "name": label,
+            "x": steps,
+            "y": sizes,
+            "stackgroup": "tensors",
+            "line": {"width": 0, "color": _COLOURS[kind]},
+            "fillcolor": _COLOURS[kind],
+            "hovertemplate": "%{y:,.0f} MiB",
+        }
         for kind, label in COMPONENTS.items()
         if any(sizes := [moment.components_mib.get(kind, 0) for moment in moments])
-    ]  # fmt: skip
+    ]
     names = ["".join(f"<br>{_label(name)}" for name in moment.largest) for moment in moments]
     room = answer.gpu.capacity_mib - answer.predicted.context_mib
     data += [
-        {"name": "reserved", "x": steps, "y": [it.reserved_mib for it in moments], "text": names, "mode": "lines", "line": {"color": _NEUTRAL, "dash": "dot"}, "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}"},
-        {"name": "card, less the context", "x": [0, steps[-1]], "y": [room, room], "mode": "lines", "line": {"color": _LIMIT}, "hoverinfo": "skip"},
-    ]  # fmt: skip
+        {
+            "name": "reserved",
+            "x": steps,
+            "y": [it.reserved_mib for it in moments],
+            "text": names,
+            "mode": "lines",
+            "line": {"color": _NEUTRAL, "dash": "dot"},
+            "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}",
+        },
+        {
+            "name": "card, less the context",
+            "x": [0, steps[-1]],
+            "y": [room, room],
+            "mode": "lines",
+            "line": {"color": _LIMIT},
+            "hoverinfo": "skip",
+        },
+    ]
     phases = [
         (phase, [at for at, _ in group]) for phase, group in groupby(enumerate(moments), key=lambda pair: pair[1].phase)
     ]
@@ -112,12 +135,20 @@ def predicted_against_measured(comparison: Comparison) -> Figure:
         TIERS, ("weight", "activation", "gradient"), ("circle", "diamond-open", "cross-thin-open"), strict=True
     ):
         points = [(run, check) for run in comparison.runs for check in run.tiers if check.name == tier]
-        data.append({
-            "name": tier, "mode": "markers", "marker": {"color": _COLOURS[colour], "symbol": symbol, "size": 9},
-            "x": [check.measured for _, check in points], "y": [check.predicted for _, check in points],
-            "text": [f"{_label(run.model_id)}<br>{_label(run.config)}<br>{check.error_pct:+.2f}%" for run, check in points],
-            "hovertemplate": "%{text}",
-        })  # fmt: skip
+        data.append(
+            {
+                "name": tier,
+                "mode": "markers",
+                "marker": {"color": _COLOURS[colour], "symbol": symbol, "size": 9},
+                "x": [check.measured for _, check in points],
+                "y": [check.predicted for _, check in points],
+                "text": [
+                    f"{_label(run.model_id)}<br>{_label(run.config)}<br>{check.error_pct:+.2f}%"
+                    for run, check in points
+                ],
+                "hovertemplate": "%{text}",
+            }
+        )
     top = 1.05 * max((size for trace in data for size in trace["x"] + trace["y"]), default=1)
     data.append(
         {
@@ -136,13 +167,27 @@ def predicted_against_measured(comparison: Comparison) -> Figure:
 
 def fit_map(cells: list[Cell]) -> Figure:
     order = list(_VERDICTS)
-    data = [{
-        "type": "heatmap", "x": [str(it.batch_size) for it in cells], "y": [f"{it.seq_len:,}" for it in cells],
-        "z": [order.index(it.verdict) for it in cells], "zmin": 0, "zmax": 2, "showscale": False, "xgap": 3, "ygap": 3,
-        "colorscale": [[at / 2, colour] for at, colour in enumerate(_VERDICTS.values())],
-        "text": ["no" if it.verdict is Verdict.OOM else it.verdict.value for it in cells], "texttemplate": "%{text}", "textfont": {"color": "white"},
-        "hovertext": [f"{it.process_mib:,.0f} MiB" if it.process_mib else "follows from a neighbour" for it in cells], "hoverinfo": "text",
-    }]  # fmt: skip
+    data = [
+        {
+            "type": "heatmap",
+            "x": [str(it.batch_size) for it in cells],
+            "y": [f"{it.seq_len:,}" for it in cells],
+            "z": [order.index(it.verdict) for it in cells],
+            "zmin": 0,
+            "zmax": 2,
+            "showscale": False,
+            "xgap": 3,
+            "ygap": 3,
+            "colorscale": [[at / 2, colour] for at, colour in enumerate(_VERDICTS.values())],
+            "text": ["no" if it.verdict is Verdict.OOM else it.verdict.value for it in cells],
+            "texttemplate": "%{text}",
+            "textfont": {"color": "white"},
+            "hovertext": [
+                f"{it.process_mib:,.0f} MiB" if it.process_mib else "follows from a neighbour" for it in cells
+            ],
+            "hoverinfo": "text",
+        }
+    ]
     axes = {
         name: {"type": "category", "showgrid": False, "title": {"text": title}}
         for name, title in (("xaxis", "batch"), ("yaxis", "length"))

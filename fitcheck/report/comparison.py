@@ -15,7 +15,10 @@ from fitcheck.spec.profile import Calibration
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, RunFile
 
 _MOST_ROWS = 200
-_MARKDOWN_HEADING = "| model | GPU | job | predicted MiB | measured MiB | tensors | allocator | process |\n|---|---|---|--:|--:|--:|--:|--:|"
+_MARKDOWN_HEADING = (
+    "| model | GPU | job | predicted MiB | measured MiB | tensors | allocator | process "
+    "|\n|---|---|---|--:|--:|--:|--:|--:|"
+)
 
 
 def show(comparison: Comparison) -> RenderableType:

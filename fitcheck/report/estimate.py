@@ -17,7 +17,10 @@ _WIDTH = 72
 def headline(answer: Estimate) -> str:
     figures, room = answer.predicted, answer.headroom_mib
     each = " on each GPU" if answer.job.data_parallel > 1 else " on the fullest card" if answer.by_card else ""
-    return f"needs {mib(figures.process_mib)} of {answer.gpu.capacity_mib:,} MiB{each}, {mib(abs(room))} {'spare' if room >= 0 else 'short'}"
+    return (
+        f"needs {mib(figures.process_mib)} of {answer.gpu.capacity_mib:,} MiB{each}, "
+        f"{mib(abs(room))} {'spare' if room >= 0 else 'short'}"
+    )
 
 
 def context_lines(answer: Estimate) -> dict[str, str]:

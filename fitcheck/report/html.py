@@ -110,7 +110,10 @@ def _comparison(result: Comparison) -> Page:
     ]
     return {
         "title": "Comparison",
-        "headline": f"{len(result.runs):,} {'run' if len(result.runs) == 1 else 'runs'} against {result.baseline or 'the prediction'}",
+        "headline": (
+            f"{len(result.runs):,} {'run' if len(result.runs) == 1 else 'runs'} against "
+            f"{result.baseline or 'the prediction'}"
+        ),
         "facts": {
             tier: f"mean error {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in result.summary.items()
         },

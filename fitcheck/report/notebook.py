@@ -8,7 +8,10 @@ from rich.console import Console, Group, RenderableType
 from fitcheck.report import comparison, diagnosis, estimate, plan, profiling, serving
 from fitcheck.spec.estimate import Estimate, Result
 
-_FRAME = "<pre style=\"font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;line-height:1.25;overflow-x:auto\">{code}</pre>"
+_FRAME = (
+    "<pre style=\"font-family:Menlo,Consolas,'DejaVu Sans "
+    "Mono',monospace;line-height:1.25;overflow-x:auto\">{code}</pre>"
+)
 
 
 def _estimate(answer: Estimate) -> RenderableType:

@@ -81,11 +81,14 @@ def _run(run: RealRun, most: int | None) -> Iterator[RenderableType]:
     predicted = f"; predicted {seconds(run.predicted_step_seconds)}" if run.predicted_step_seconds else ""
     error = percent(100 * (run.predicted_peak_mib / run.peak_allocated_mib - 1))
     yield ""
-    yield notes(f"on {run.device}", [
-        f"{seconds(run.step_seconds)} a step, {run.samples_per_second:,.1f} samples a second{predicted}",
-        f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
-        *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
-    ])  # fmt: skip
+    yield notes(
+        f"on {run.device}",
+        [
+            f"{seconds(run.step_seconds)} a step, {run.samples_per_second:,.1f} samples a second{predicted}",
+            f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
+            *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
+        ],
+    )
     yield table(
         ["operator", ">calls", ">time"],
         [(it.name, f"{it.calls:,}", seconds(it.seconds)) for it in run.operators[:most]],
@@ -158,9 +161,9 @@ def show_benchmark(result: Benchmark) -> RenderableType:
         for it in result.timings
     ]
     rates = result.rates
-    achieved = (
-        rates
-        and f"{', '.join(f'{rate:.3g} TFLOP/s in {dtype}' for dtype, rate in rates.tflops.items())}, {rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"
+    achieved = rates and (
+        f"{', '.join(f'{rate:.3g} TFLOP/s in {dtype}' for dtype, rate in rates.tflops.items())}, "
+        f"{rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"
     )
     return Group(
         table([f"on {result.device}", ">time", ">TFLOP/s", ">FLOP/B", ">GB/s", ">items/s"], rows),

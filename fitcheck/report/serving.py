@@ -19,7 +19,10 @@ def show(answer: ServingEstimate) -> RenderableType:
     if job.runtime == "vllm":
         headline = f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
         serves = [
-            f"{figures.kv_cache_tokens:,} tokens of cache: {figures.max_concurrency:,.1f} requests of full length at once"
+            (
+                f"{figures.kv_cache_tokens:,} tokens of cache: "
+                f"{figures.max_concurrency:,.1f} requests of full length at once"
+            )
         ]
         if answer.verdict is not Verdict.FITS:
             longest = figures.longest_model_len
@@ -30,7 +33,10 @@ def show(answer: ServingEstimate) -> RenderableType:
             )
         cards = f", tensor parallel {job.tensor_parallel_size}, pipeline parallel {job.pipeline_parallel_size}"
     else:
-        headline = f"needs {mib(figures.total_mib)} of {answer.gpu.capacity_mib:,} MiB for batch {job.batch_size:,} × {job.seq_len:,}"
+        headline = (
+            f"needs {mib(figures.total_mib)} of {answer.gpu.capacity_mib:,} MiB for batch {job.batch_size:,} × "
+            f"{job.seq_len:,}"
+        )
         serves, cards = [f"up to {figures.max_concurrency:,.0f} sequences of {job.seq_len:,} tokens at once"], ""
     if ceiling := figures.decode_ceiling_tokens_per_second:
         serves.append(f"decode ceiling, from memory bandwidth: {ceiling:,.0f} tokens/s at batch {job.batch_size:,}")

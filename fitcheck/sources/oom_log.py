@@ -17,7 +17,8 @@ _HINTS = ("out of memory", "outofmemory", "tried to", "total capac", "would exce
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|␛)\[[0-9;?]{0,30}[a-zA-Z]")
 _STAMP = r"\[?\d{4}[-/]\d\d[-/]\d\d[T ][\d:.,]+Z?\]?|\[?\d\d:\d\d:\d\d[\d.,]*\]?"
 _PREFIX = re.compile(
-    rf"(?:\s{{0,40}}(?:{_STAMP}|\[[^\]\n]{{1,60}}\]:?|\([^()\n]{{0,40}}pid=[^()\n]{{0,40}}\)|[\w.-]{{1,40}} +\||[\w.-]{{1,30}}:(?= )(?<=\d:)|[>│┃|]|(?:ERROR|INFO|WARNING|E)(?= )(?: \d\d-\d\d)?)){{1,8}}"
+    rf"(?:\s{{0,40}}(?:{_STAMP}|\[[^\]\n]{{1,60}}\]:?|\([^()\n]{{0,40}}pid=[^()\n]{{0,40}}\)|[\w.-]{{1,40}} "
+    rf"+\||[\w.-]{{1,30}}:(?= )(?<=\d:)|[>│┃|]|(?:ERROR|INFO|WARNING|E)(?= )(?: \d\d-\d\d)?)){{1,8}}"
 )
 _RANK = re.compile(r"\[(?:rank|default) ?(\d+)\]", re.I)
 _SIZE = r"(\d[\d,]{0,20}(?:\.\d{1,6})?)(bytes|[kmgt]i?b)"

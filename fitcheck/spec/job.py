@@ -22,9 +22,16 @@ Optimizer = Literal[
     "adamw", "adam8bit", "sgd", "sgd-momentum", "adamw-fused", "paged-adamw", "paged-adam8bit", "adafactor", "muon"
 ]
 Task = Literal[
-    "auto", "causal-lm", "image-text", "masked-lm", "seq2seq", "speech-seq2seq", "sequence-classification",
-    "token-classification", "image-classification",
-]  # fmt: skip
+    "auto",
+    "causal-lm",
+    "image-text",
+    "masked-lm",
+    "seq2seq",
+    "speech-seq2seq",
+    "sequence-classification",
+    "token-classification",
+    "image-classification",
+]
 LORA_OPTIONS = ("lora_r", "lora_dropout", "lora_targets", "dora", "modules_to_save", "train_embeddings")
 
 CARD, BATCH, WEIGHTS, LORA, STEP = "GPU", "Batch", "Weights", "LoRA", "Training step"

@@ -12,9 +12,14 @@ from fitcheck.spec.job import MAX_SEQ_LEN, Job, Precision, Quant
 
 _VLLM = "vLLM"
 _VLLM_ONLY = (
-    "max_model_len", "tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization", "kv_cache_dtype",
-    "max_num_batched_tokens", "max_num_seqs",
-)  # fmt: skip
+    "max_model_len",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "gpu_memory_utilization",
+    "kv_cache_dtype",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+)
 
 
 def _as_in_job(name: str) -> Any:

@@ -29,7 +29,8 @@ _LOSSES = (
     "multi_margin_loss binary_cross_entropy_with_logits"
 )
 _MATMULS = (
-    "conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input prelu addmm matmul mm "
+    "conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input prelu "
+    "addmm matmul mm "
     "linalg_vecdot linear addbmm baddbmm bmm scaled_dot_product_attention"
 )
 CUDA_POLICY = {

@@ -124,7 +124,8 @@ class MetaMachine:
             return None
         if job.quant != "none" or job.sharded:
             raise Unsupported(
-                f"the checkpoint is packed as {form.name}, which cannot be quantized again or sharded. Add --dequantize."
+                f"the checkpoint is packed as {form.name}, which cannot be quantized again or sharded. "
+                "Add --dequantize."
             )
         self.ledger.assumptions.append(f"Weights stay packed as {form.name}; each matmul briefly holds a 16-bit copy.")
         self.ledger.facts["unmeasured"] = True
@@ -149,6 +150,9 @@ class MetaMachine:
         if experts and blueprint.bnb_config is not None:
             upcast = self.job.kbit_prep != "none" and not self.job.sharded and not blueprint.use_cache
             self.ledger.warnings.append(
-                f"bitsandbytes quantizes only nn.Linear: the fused experts, {experts / 2**30:,.1f} GiB, are not quantized"
+                (
+                    f"bitsandbytes quantizes only nn.Linear: the fused experts, {experts / 2**30:,.1f} GiB, "
+                    "are not quantized"
+                )
                 + (", and k-bit preparation doubles them to fp32 (--kbit-prep none avoids that)." if upcast else ".")
             )

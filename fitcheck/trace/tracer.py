@@ -29,9 +29,16 @@ STEPS = 3
 
 
 def trace(
-    model: Model, job: Job, target: Target, *, serving: bool = False, skewed: bool = False, fold: bool = True,
-    scopes: Scopes | None = None, prepare: Callable[[Any], None] | None = None,
-) -> Tape:  # fmt: skip
+    model: Model,
+    job: Job,
+    target: Target,
+    *,
+    serving: bool = False,
+    skewed: bool = False,
+    fold: bool = True,
+    scopes: Scopes | None = None,
+    prepare: Callable[[Any], None] | None = None,
+) -> Tape:
     """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole.
 
     `prepare` gets the loaded model before the first step.

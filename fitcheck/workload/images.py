@@ -34,12 +34,14 @@ def add_images(config: Any, job: Job, ids: torch.Tensor, accepted: Mapping[str, 
     inputs, tokens = layout(config, job, len(ids))
     if job.images * (tokens + 1) > job.seq_len:
         raise FitcheckError(
-            f"the images take {job.images * (tokens + 1):,} tokens of each sequence. Raise --seq-len, which counts them."
+            f"the images take {job.images * (tokens + 1):,} tokens of each sequence. Raise --seq-len, "
+            "which counts them."
         )
     for index in range(job.images):
         ids[:, index * (tokens + 1) + 1 : (index + 1) * (tokens + 1)] = config.image_token_id
     notes.append(
-        f"Each image takes {tokens:,} of the sequence's tokens, as pixel_values of {list(inputs['pixel_values'].shape)}."
+        f"Each image takes {tokens:,} of the sequence's tokens, "
+        f"as pixel_values of {list(inputs['pixel_values'].shape)}."
     )
     return {name: tensor for name, tensor in inputs.items() if name in accepted}
 

@@ -58,7 +58,8 @@ class Workload:
         _ = blueprint.config
         if self.loss != "standard" and not blueprint.generates_text:
             raise Unsupported(
-                "TRL's loops and the fused losses are for causal language models. Use --loop trainer and --loss standard."
+                "TRL's loops and the fused losses are for causal language models. "
+                "Use --loop trainer and --loss standard."
             )
         if job.loop == "dpo" and self.loss != "chunked":
             raise Unsupported("DPOTrainer always uses TRL's chunked log-probabilities. Drop --loss.")

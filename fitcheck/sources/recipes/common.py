@@ -10,10 +10,18 @@ AUTO = "auto"
 """A value that depends on the model or the card, and is filled in when recipes are combined."""
 
 _OPTIMIZERS = {
-    "adamw_torch": "adamw", "adamw_hf": "adamw", "adamw_torch_fused": "adamw-fused", "adamw_apex_fused": "adamw-fused",
-    "adamw_bnb_8bit": "adam8bit", "adamw_8bit": "adam8bit", "paged_adamw_8bit": "paged-adam8bit",
-    "paged_adamw_32bit": "paged-adamw", "sgd": "sgd", "adafactor": "adafactor", "muon": "muon",
-}  # fmt: skip
+    "adamw_torch": "adamw",
+    "adamw_hf": "adamw",
+    "adamw_torch_fused": "adamw-fused",
+    "adamw_apex_fused": "adamw-fused",
+    "adamw_bnb_8bit": "adam8bit",
+    "adamw_8bit": "adam8bit",
+    "paged_adamw_8bit": "paged-adam8bit",
+    "paged_adamw_32bit": "paged-adamw",
+    "sgd": "sgd",
+    "adafactor": "adafactor",
+    "muon": "muon",
+}
 DTYPES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -90,7 +98,8 @@ def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> str:
 def refuse_other_methods(keys: Keys, name: str, value: Any, modelled: tuple[Any, ...]) -> None:
     if value not in modelled:
         raise Unsupported(
-            f"{keys.document.path}: {name} is {value}, which is not modelled. fitcheck covers SFT and DPO, with LoRA or all weights."
+            f"{keys.document.path}: {name} is {value}, which is not modelled. fitcheck covers SFT and DPO, "
+            "with LoRA or all weights."
         )
 
 

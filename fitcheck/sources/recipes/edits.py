@@ -18,7 +18,8 @@ _HUGGING_FACE = _TRAINER | {
 _LINES = {
     "Trainer": _HUGGING_FACE,
     "TRL": _HUGGING_FACE,
-    "Axolotl": _TRAINER | {
+    "Axolotl": _TRAINER
+    | {
         "batch_size": "micro_batch_size: {}",
         "seq_len": "sequence_len: {}",
         "grad_checkpoint": "gradient_checkpointing: {}",
@@ -28,7 +29,8 @@ _LINES = {
         "loss=liger": "plugins: [axolotl.integrations.liger.LigerPlugin]\nliger_fused_linear_cross_entropy: true",
         "optimizer=adam8bit": "optimizer: adamw_bnb_8bit",
     },
-    "LLaMA-Factory": _TRAINER | {
+    "LLaMA-Factory": _TRAINER
+    | {
         "seq_len": "cutoff_len: {}",
         "grad_checkpoint=true": "disable_gradient_checkpointing: false",
         "grad_checkpoint=false": "disable_gradient_checkpointing: true",
@@ -46,7 +48,7 @@ _LINES = {
         "double_quant": "",
         "kbit_prep": "",
     },
-}  # fmt: skip
+}
 
 
 def lines_for(tool: str, changes: dict[str, Any]) -> list[str]:

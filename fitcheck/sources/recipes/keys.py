@@ -74,7 +74,8 @@ class Keys:
             return read(found[1])
         except (ValueError, KeyError, TypeError, OverflowError):
             raise FitcheckError(
-                f"{self.document.path}: {found[0]} is {str(found[1])[:60]!r}, which fitcheck cannot read. Give a plain value."
+                f"{self.document.path}: {found[0]} is {str(found[1])[:60]!r}, which fitcheck cannot read. "
+                "Give a plain value."
             ) from None
 
     def flag(self, *names: str, default: bool = False) -> bool:

@@ -143,9 +143,17 @@ class FusedAttention(torch.autograd.Function):
 
 @composite("scaled_dot_product_attention", cpu=True)
 def sdpa(
-    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor:  # fmt: skip
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
     backend, reasons = choose_backend(recorder.target, query, key, value, attn_mask, dropout_p)
     recorder.attention.add(backend)
     if attn_mask is not None and attn_mask.dtype == torch.bool:

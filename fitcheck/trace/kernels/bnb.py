@@ -37,9 +37,18 @@ def quantize_blockwise(recorder: Recorder, values: Tensor, _: Tensor, blocksize:
 
 @body("bitsandbytes.gemm_4bit", cpu=True)
 def matmul_4bit(
-    recorder: Recorder, rows: Tensor, packed: Tensor, shape: list[int], absmax: Tensor, blocksize: int, quant_type: str,
-    bias: Tensor | None = None, absmax_8bit: Tensor | None = None, *_: object, **__: object,
-) -> Tensor:  # fmt: skip
+    recorder: Recorder,
+    rows: Tensor,
+    packed: Tensor,
+    shape: list[int],
+    absmax: Tensor,
+    blocksize: int,
+    quant_type: str,
+    bias: Tensor | None = None,
+    absmax_8bit: Tensor | None = None,
+    *_: object,
+    **__: object,
+) -> Tensor:
     """The whole weight is dequantized for the call. Only a few rows at a time are sure to get the fused kernel."""
     with recorder:
         if rows.numel() <= _ALWAYS_FUSED_ROWS * rows.shape[-1]:
@@ -71,9 +80,14 @@ def quantize_rows(recorder: Recorder, rows: Tensor, threshold: float = 0.0) -> A
 
 @body("bitsandbytes.int8_scaled_mm", cpu=True)
 def matmul_int8(
-    recorder: Recorder, rows: Tensor, weight: Tensor, _: Tensor, __: Tensor, bias: Tensor | None = None,
+    recorder: Recorder,
+    rows: Tensor,
+    weight: Tensor,
+    _: Tensor,
+    __: Tensor,
+    bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The product is int32, is scaled into fp16, and only then converted."""
     with recorder, recorder.kernel("int8_matmul", torch.half, 2 * rows.numel() * len(weight), weight.nbytes):
         product = rows.new_empty(*rows.shape[:-1], len(weight), dtype=torch.int32)
@@ -82,9 +96,15 @@ def matmul_int8(
 
 @body("bitsandbytes.int8_mixed_scaled_mm", cpu=True)
 def matmul_int8_with_outliers(
-    recorder: Recorder, rows: Tensor, packed: Tensor, weight: Tensor, row_scales: Tensor, scales: Tensor,
-    columns: Tensor, bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    recorder: Recorder,
+    rows: Tensor,
+    packed: Tensor,
+    weight: Tensor,
+    row_scales: Tensor,
+    scales: Tensor,
+    columns: Tensor,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """The outlier columns are multiplied in 16 bits and added, out of place."""
     with recorder:
         outliers, their_weights = rows.new_empty(len(rows), len(columns)), rows.new_empty(len(columns), len(weight))

@@ -26,9 +26,17 @@ def convolution(recorder: Recorder, *arguments: Any) -> Any:
 
 @composite("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
 def recurrent(
-    recorder: Recorder, inputs: Tensor, state: Any, weights: list[Tensor], has_biases: bool, layers: int, dropout: float,
-    train: bool, bidirectional: bool, batch_first: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    recorder: Recorder,
+    inputs: Tensor,
+    state: Any,
+    weights: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
     """One kernel for all steps. Its reserve holds each step's gates and states, and its workspace their gradients."""
     _note_workspaces(recorder)
     states = state if isinstance(state, list | tuple) else [state]

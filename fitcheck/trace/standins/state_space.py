@@ -29,9 +29,18 @@ def _convolution(
 
 
 def _selective_scan(
-    recorder: Recorder, hidden: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, D: Tensor | None = None,
-    z: Tensor | None = None, delta_bias: Tensor | None = None, return_last_state: bool = False, **_: Any,
-) -> Any:  # fmt: skip
+    recorder: Recorder,
+    hidden: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    return_last_state: bool = False,
+    **_: Any,
+) -> Any:
     """Mamba: the state stays on chip. It keeps the ungated output, and two floats of state for each chunk."""
     batch, width, length = hidden.shape
     kept = hidden.nbytes * (z is not None) + 8 * batch * a.numel() * -(-length // _SCAN_CHUNK)
@@ -43,9 +52,18 @@ def _selective_scan(
 
 
 def _chunk_scan(
-    recorder: Recorder, hidden: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, chunk_size: int,
-    D: Tensor | None = None, dt_bias: Tensor | None = None, return_final_states: bool = False, **_: Any,
-) -> Any:  # fmt: skip
+    recorder: Recorder,
+    hidden: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    return_final_states: bool = False,
+    **_: Any,
+) -> Any:
     """Mamba-2: fp32 states and C·B products for each chunk, made again, with their gradients, in the backward pass."""
     batch, length, heads, width = hidden.shape
     chunks, (groups, size) = -(-length // chunk_size), b.shape[2:]
@@ -56,9 +74,15 @@ def _chunk_scan(
 
 
 def _delta_rule(
-    recorder: Recorder, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor,
-    output_final_state: bool = False, **_: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    recorder: Recorder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    output_final_state: bool = False,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Gated DeltaNet: keeps normalized q and k and a 64-wide solve; a state for each chunk is made in both passes."""
     batch, length, heads, width = value.shape
     state = batch * heads * key.shape[-1] * width
