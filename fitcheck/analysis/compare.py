@@ -174,8 +174,10 @@ def _compared(run: Run, figures: Figures, measured: Measurement) -> ComparedRun:
 
 def _first_miss(tiers: list[Check], spots: list[Check]) -> str | None:
     tier = next((check for check in tiers if abs(check.error_pct) > 100 * _NOTICEABLE), None)
-    if tier is None or tier.name != "tensors":
-        return tier and {"allocator": "allocator: the layout of segments", "process": "process: the context"}[tier.name]
+    if tier is None:
+        return None
+    if tier.name != "tensors":
+        return {"allocator": "allocator: the layout of segments", "process": "process: the context"}[tier.name]
     floor = _NOTICEABLE * tier.measured / 2
     spot = next((it.name for it in spots if it.name != "step time" and abs(it.predicted - it.measured) > floor), None)
     return f"tensors: {spot}" if spot else "tensors"

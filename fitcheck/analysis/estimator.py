@@ -48,7 +48,7 @@ class Estimator:
     @classmethod
     def of(cls, model: Model, profile: str | Path | None = None, use_cache: bool = True) -> "Estimator":
         found, path = find_profile(profile)
-        return cls(model, use_cache, profile=found, profile_name=found and str(path))
+        return cls(model, use_cache, profile=found, profile_name=str(path) if found else None)
 
     def device(self, job: Job) -> Device:
         devices = self.profile.devices if self.profile else {}

@@ -109,7 +109,7 @@ def least_recomputation(blocks: Sequence[Block], budget_bytes: float) -> tuple[b
 
 
 def chen_peak(blocks: Sequence[Block]) -> tuple[int, float]:
-    """Chen's rule: segments of √n blocks keep only their input, and all but the last are recomputed. Peak and seconds."""
+    """Peak and seconds by Chen's rule: segments of √n blocks keep only their input; all but the last are recomputed."""
     length = max(1, round(math.sqrt(len(blocks))))
     segments = [blocks[start : start + length] for start in range(0, len(blocks), length)]
     kept = peak = 0
@@ -120,7 +120,7 @@ def chen_peak(blocks: Sequence[Block]) -> tuple[int, float]:
 
 
 def balanced_stages(count: int, stages: int, cost: Callable[[int, range], float]) -> list[range]:
-    """The cut of `count` blocks into consecutive stages whose dearest stage is cheapest. `cost` gets a stage and its blocks."""
+    """The cut into consecutive stages whose dearest stage is cheapest. `cost` gets a stage and its blocks."""
     best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
     for stage in range(stages):
         best = {

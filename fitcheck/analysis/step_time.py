@@ -41,7 +41,7 @@ class Roofline(NamedTuple):
 def roofline(gpu: Gpu | None, profile: DeviceProfile) -> Roofline | None:
     """From benchmarked rates if there are any, else from the data sheet; None if neither is known."""
     if gpu is None:
-        return profile.rates and Roofline(profile.rates, attention=0.5)
+        return Roofline(profile.rates, attention=0.5) if profile.rates else None
     share = _FROM_AMPERE if gpu.capability >= (8, 0) else _BEFORE_AMPERE
     if profile.rates:
         return Roofline(profile.rates, share.attention, gpu.link_gb_s)

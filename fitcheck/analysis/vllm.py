@@ -165,7 +165,7 @@ class Server:
     def request_bytes(self, stage: Stage, length: int) -> int:
         """A state takes one page, so where there is one, attention's blocks grow to fill such a page."""
         groups = self._groups(stage)
-        per_token, state = (max((kind[at] for kind in groups), default=0) for at in (0, 2))
+        per_token, state = max((it[0] for it in groups), default=0), max((it[2] for it in groups), default=0)
         block = max(BLOCK_TOKENS, round_up(-(-state // per_token), BLOCK_TOKENS)) if per_token else BLOCK_TOKENS
         total = 0
         for (token_bytes, window, state_bytes), count in groups.items():

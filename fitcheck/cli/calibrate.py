@@ -32,6 +32,6 @@ def calibrate(
     output.warn(result.skipped, "skipped")
     if not dry_run:
         kept = profiles.save_profile(result.profile, path)
-        result.written_to, result.previous_kept_at = str(path), kept and str(kept)
+        result.written_to, result.previous_kept_at = str(path), str(kept) if kept else None
     output.answer(result, show_calibration, as_json)
     return 0

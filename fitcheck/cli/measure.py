@@ -48,7 +48,7 @@ def measure(
     with output.working("Tracing the same step"):
         compared = None if no_predict else add_prediction(file, Predictor(use_cache=not no_cache))
     output.warn(file.warnings[said:])
-    file.markdown_row = compared and markdown_row(compared)
+    file.markdown_row = markdown_row(compared) if compared else None
     if as_json:
         output.show_json(file)
     else:

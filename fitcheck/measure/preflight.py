@@ -23,7 +23,7 @@ def open_device(name: str, notes: list[str]) -> Probe:
             else "torch finds none"
         )
         raise FitcheckError(f"there is no GPU to run on: {why}. Add --device cpu to run on the CPU.")
-    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise FitcheckError(f"there is no cuda:{index}; this machine has {count}. Use --device cuda:0.")
     probe = CudaProbe(index)

@@ -108,7 +108,7 @@ def _passes(
 
 
 def _time_case(name: str, case: Case, dtype: str, clock: _Clock) -> Iterator[Timing]:
-    """FLOPs are counted on meta, where every kernel is visible. Bytes are the least that must move: inputs, weights, result."""
+    """FLOPs are counted on meta, where every kernel is visible. Bytes are those of inputs, weights and result."""
     forward, _, _ = _passes(case, dtype, torch.device("meta"))
     with FlopCounterMode(display=False) as counter:
         result = forward()

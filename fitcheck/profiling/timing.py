@@ -1,7 +1,7 @@
 """Real time, by CUDA events on a GPU and by the clock on the CPU."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import median
 from typing import Any, NamedTuple
@@ -122,7 +122,7 @@ def _timed(build: Callable[[], Callable[[], Any]], probe: Probe) -> Timed:
         step()
         peak = probe.read().peak_allocated
     seconds, settled = time_calls(step, probe.device, round_seconds=0.2)
-    totals: Counter[str] = Counter()
+    totals: dict[str, float] = defaultdict(float)
     calls: Counter[str] = Counter()
 
     def by_operator() -> float:
@@ -131,14 +131,10 @@ def _timed(build: Callable[[], Callable[[], Any]], probe: Probe) -> Timed:
         totals.clear()
         calls.clear()
         for name, elapsed in clock.laps:
-            totals[name] += elapsed()  # type: ignore[assignment]
+            totals[name] += elapsed()
             calls[name] += 1
-        return totals.total()
+        return sum(totals.values())
 
     settled &= settle(by_operator)[1]
-    return Timed(
-        seconds,
-        settled,
-        peak,
-        [TimedOperator(name=name, calls=calls[name], seconds=total) for name, total in totals.most_common()],
-    )
+    operators = [TimedOperator(name=name, calls=calls[name], seconds=total) for name, total in totals.items()]
+    return Timed(seconds, settled, peak, sorted(operators, key=lambda operator: -operator.seconds))

@@ -94,6 +94,6 @@ def _label_loaded(recorder: Recorder, model: nn.Module, born: dict[int, str]) ->
         entry.kind = "activation"
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         ledger.label(tensor, "weight", name.rpartition(".")[0])
-        if entry := ledger.entry(tensor):
-            entry.line = born.get(id(tensor), "")
+        if weight := ledger.entry(tensor):
+            weight.line = born.get(id(tensor), "")
     ledger.mark("loaded")

@@ -105,7 +105,12 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
         (name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value)
         for name, value in facts.items()
     ]
-    parts = [headline, text(f"{file.model_id}: {file.config}"), "", table(["measured", ">"], rows)]
+    parts: list[RenderableType] = [
+        headline,
+        text(f"{file.model_id}: {file.config}"),
+        "",
+        table(["measured", ">"], rows),
+    ]
     return Group(*parts, *(_one_run(compared, ("predicted", "measured")) if compared else ()))
 
 

@@ -21,10 +21,11 @@ def show(result: Diagnosis) -> RenderableType:
     }
     several = [f"The log has {result.messages:,} such messages; this is the first."] * (result.messages > 1)
     heading = "tensors of the requested size" if result.messages else "held by"
+    tensors: list[RenderableType] = ["", table([heading, ">MiB"], [(it.label, mib(it.mib)) for it in result.tensors])]
     return Group(
         Text.assemble((_CAUSES[result.cause], "bold red" if result.cause else "bold"), "  ", result.explanation),
         notes("MiB ", [" · ".join(f"{name} {mib(size)}" for name, size in sizes.items() if size is not None)]),
         notes("do  ", result.remedies),
         notes("note", result.notes + several),
-        *(["", table([heading, ">MiB"], [(it.label, mib(it.mib)) for it in result.tensors])] if result.tensors else []),
+        *(tensors if result.tensors else []),
     )

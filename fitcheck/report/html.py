@@ -31,7 +31,7 @@ def page(result: Result) -> str:
         if content.get("charts")
         else ""
     )
-    empty = {"verdict": None, "facts": {}, "warnings": [], "charts": [], "tables": [], "notes": []}
+    empty: Page = {"verdict": None, "facts": {}, "warnings": [], "charts": [], "tables": [], "notes": []}
     return environment.get_template("page.html").render(empty | content, library=library, version=__version__)
 
 
@@ -78,7 +78,7 @@ def _estimate(answer: Estimate) -> Page:
 
 
 def _profile(result: ModelProfile) -> Page:
-    content = _estimate(result) | {"facts": profiling.context_lines(result)}
+    content: Page = _estimate(result) | {"facts": profiling.context_lines(result)}
     headings = profiling.COST_HEADINGS
     tree = [
         (profiling.tree_label(row).replace(" ", "\u2003"), *profiling.cost_cells(row), row.line)

@@ -107,7 +107,7 @@ def _checkpointing(choice: CheckpointChoice) -> Iterator[RenderableType]:
 
 
 def chrome_trace(result: ModelProfile, ops: list[Op], seconds_of: Callable[[Op], float]) -> str:
-    """For Perfetto: the predicted operators end to end, the memory beside them, and any measured times on their own track."""
+    """For Perfetto: the predicted operators end to end, the memory beside them, and any measured times below."""
     tracks = {1: "phase", 2: f"predicted on {result.gpu.name}", 3: "measured, summed by operator"}
     events: list[dict[str, object]] = [
         {"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": name}} for tid, name in tracks.items()
@@ -161,14 +161,12 @@ def show_benchmark(result: Benchmark) -> RenderableType:
         for it in result.timings
     ]
     rates = result.rates
-    achieved = rates and (
-        f"{', '.join(f'{rate:.3g} TFLOP/s in {dtype}' for dtype, rate in rates.tflops.items())}, "
-        f"{rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"
-    )
+    achieved = [f"{rate:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.tflops.items()] if rates else []
+    achieved += [f"{rates.bandwidth_gb_s:,.0f} GB/s, {rates.launch_us:.1f} µs an operator"] if rates else []
     return Group(
         table([f"on {result.device}", ">time", ">TFLOP/s", ">FLOP/B", ">GB/s", ">items/s"], rows),
         "",
-        notes("achieved", filter(None, [achieved])),
+        notes("achieved", achieved),
         notes("saved to", filter(None, [result.saved_to])),
     )
 

@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 8
 
 
 def cached_folder(model_id: str) -> Path | None:
-    """The cached snapshot of the main branch. Read directly, as importing huggingface_hub takes longer than an answer."""
+    """The cached snapshot of the main branch. Read directly, as importing huggingface_hub is slow."""
     environ = os.environ
     home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
@@ -25,7 +25,7 @@ def cached_folder(model_id: str) -> Path | None:
 
 
 def download_config(model_id: str) -> Path:
-    """The folder that now holds the model's config, or its adapter config. The client retries for minutes; we do not."""
+    """The folder that now holds the model's config, or its adapter config. The client alone retries for minutes."""
     outcome: list[Path | Exception] = []
 
     def attempt() -> None:

@@ -18,7 +18,7 @@ _QUANTIZER_SHARE = 0.9
 
 
 def place(model: Any, blueprint: Blueprint, ledger: Ledger) -> None:
-    """Note the card of each block of the unloaded model. What the cards cannot hold is left on the last, to overflow."""
+    """Note the card of each block of the unloaded model. What the cards cannot hold overflows the last."""
     from accelerate.utils import CustomDtype, get_balanced_memory, infer_auto_device_map, modeling
 
     job, bnb = blueprint.job, blueprint.bnb_config

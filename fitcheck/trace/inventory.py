@@ -80,7 +80,7 @@ def _cache_layer(index: int, layer: Any) -> CacheLayer | None:
             it.numel() for it in tensors_in(layer) if it is not keys and it is not values and it.ndim > 1
         ),
     )
-    if getattr(keys, "ndim", 0) == 4:
+    if keys is not None and values is not None and keys.ndim == 4:
         found.kv_heads, found.elements_per_head = keys.shape[1], keys.shape[-1] + values.shape[-1]
         found.window = getattr(layer, "sliding_window", None)
     return found if found.kv_heads or found.state_elements else None

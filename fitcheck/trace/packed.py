@@ -27,11 +27,11 @@ class Format(NamedTuple):
     column_index: bool = False
     experts_only: bool = False
 
-    def sizes(self, rows: int, columns: int, count: int = 1) -> list[int]:
+    def sizes(self, rows: int, columns: int, matrices: int = 1) -> list[int]:
         """Bytes of the packed values, of the scales, and of GPTQ's group index."""
         groups = math.prod(-(-size // (step or size)) for size, step in zip((rows, columns), self.group, strict=True))
         sizes = [rows * columns * self.bits // 8, groups * self.scale_bytes, 4 * columns * self.column_index]
-        return [int(count * size) for size in sizes if size]
+        return [int(matrices * size) for size in sizes if size]
 
 
 def read_format(config: dict[str, Any]) -> Format:
@@ -66,7 +66,7 @@ def packed_weights(model: Any, form: Format) -> dict[str, tuple[nn.Parameter, li
         linears = ((name, it) for name, it in model.named_modules() if anatomy.is_linear(it) and it is not head)
         weights |= {f"{name}.weight": module.weight for name, module in linears}
     return {
-        name: (weight, form.sizes(*weight.shape[-2:], count=math.prod(weight.shape[:-2])))
+        name: (weight, form.sizes(*weight.shape[-2:], matrices=math.prod(weight.shape[:-2])))
         for name, weight in weights.items()
         if not any(_matches(pattern, name.rpartition(".")[0]) for pattern in form.skipped)
     }

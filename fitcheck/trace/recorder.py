@@ -175,8 +175,8 @@ class Recorder(TorchDispatchMode):
         if not (known and ledger.recording and self.values.follow(op, operator.name, args, kwargs, result)):
             for position, argument in operator.written:
                 for tensor in shapes.outputs_of(args[position] if position < len(args) else kwargs.get(argument)):
-                    if entry := ledger.entry(tensor):
-                        entry.shadow = None
+                    if overwritten := ledger.entry(tensor):
+                        overwritten.shadow = None
         return result
 
     def _first_run(

@@ -66,13 +66,9 @@ def obstacle(
 
 def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
     """The first enabled backend that can run, and why the earlier ones could not. Hopper and B200 try cuDNN first."""
-    order = ["cudnn"] * (target.kind == "cuda" and target.capability[0] in (9, 10)) + [
-        "flash",
-        "efficient",
-        "math",
-        "cudnn",
-    ]
-    reasons = {}
+    prefers_cudnn = target.kind == "cuda" and target.capability[0] in (9, 10)
+    order = ("cudnn", "flash", "efficient", "math") if prefers_cudnn else ("flash", "efficient", "math", "cudnn")
+    reasons: dict[str, str] = {}
     for backend in (backend for backend in order if _ENABLED[backend]()):
         reason = obstacle(backend, target, *inputs)
         if reason is None:

@@ -92,7 +92,7 @@ class _Chunked(torch.autograd.Function):
 
 
 def _tile(hidden: Tensor, weight: Tensor, dtype: torch.dtype, weight_slices: int) -> list[Tensor]:
-    """The tile, and the slices that are cast for it. In the backward pass, one slice outlives the making of the next."""
+    """The tile, and the slices that are cast for it. In the backward pass, two slices overlap."""
     rows, columns = _TRL_TILE
     starts = range(0, len(weight), columns)[:weight_slices]
     tile = hidden.new_empty(min(len(hidden), rows), columns, dtype=dtype)

@@ -134,4 +134,4 @@ def _fallback(declared: Any) -> Callable[..., Any]:
     """The PyTorch function under transformers' and the kernels library's wrappers."""
     if isinstance(declared, torch.nn.Module):
         declared = inspect.getclosurevars(type(declared).forward).nonlocals.get("func", declared)
-    return inspect.unwrap(declared)  # type: ignore[no-any-return]
+    return inspect.unwrap(declared)
