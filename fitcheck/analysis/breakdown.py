@@ -38,8 +38,11 @@ def tensor_name(tape: Tape, it: Allocation) -> str:
     if it.op.startswith(("ZeRO", "DDP", "BLAS")):
         return it.op
     module = re.sub(r"^model\.(language_model\.)?|\.(base_layer|default)\b", "", _general(it.module))
-    if it.kind == "activation" and len(it.shape) == 4 and it.shape[-1] == it.shape[-2] > 1 and "conv" not in it.op:
-        return "attention mask" if it.shape[1] == 1 else "attention scores"
+    square = it.kind == "activation" and len(it.shape) == 4 and it.shape[-1] == it.shape[-2] > 1
+    if square and it.shape[1] == 1 and "vocab_size" in tape.facts:
+        return "attention mask"
+    if square and re.search("att(n|ention)|softmax", f"{it.module} {it.op}".lower()):  # Feature maps are square too.
+        return "attention scores"
     if it.kind == "activation":
         return f"{module} {it.op.strip('_')}".strip()
     return f"{module} {'adapter' if it.kind == 'lora' else it.kind}".strip()

@@ -88,9 +88,9 @@ def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
         gpu = gpu.model_copy(update={"context_mib": calibration.context_mib, "context_range_mib": None})
     fit = calibration.kernels.get(kernel_key(tape.facts.get("attention"), job)) or KernelFit()
     nccl, nccl_doubt = verdict.nccl_bytes(job)
-    doubt = verdict.layout_doubt(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
+    against, in_favour = verdict.layout_doubts(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
     return verdict.Margins(
-        gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, doubt, fit.residual(job.seq_len)
+        gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, against, in_favour, fit.residual(job.seq_len)
     )
 
 

@@ -12,7 +12,9 @@ from fitcheck.spec.job import Job
 # How far a real run may lie from the replay, as shares of the reserved memory that is not weights. They set the
 # band's width and never move a prediction. docs/accuracy.md gives their grounds.
 LAYOUT_DOUBT = 0.02
-DOUBTS = {"quantizes": 0.06, "reads_data": 0.05, "unmeasured": 0.15, "fsdp": 0.10, "zero": 0.25}
+LOADING_DOUBT = 0.06
+"""Upwards only: a real load quantizes with more tensors in flight than the one at a time that is modelled."""
+DOUBTS = {"reads_data": 0.05, "unmeasured": 0.15, "fsdp": 0.10, "zero": 0.25}
 NCCL_MIB = (300, 1200)
 
 
@@ -21,7 +23,8 @@ class Margins(NamedTuple):
 
     outside_bytes: float
     outside_doubt_bytes: float
-    layout_doubt: float
+    doubt_against: float
+    doubt_in_favour: float
     residual: float = 0
     """A calibration's correction, as a share of the reserved bytes."""
 
@@ -35,12 +38,15 @@ class Judgement(NamedTuple):
     high_bytes: float
 
 
-def layout_doubt(tape: Tape, job: Job, calibrated: float | None = None) -> float:
-    """A calibration replaces the doubt about the layout, but not that about data or other kernels."""
-    applies = (
-        tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage} | ({} if calibrated is None else {"quantizes": False})
-    )
-    return max(LAYOUT_DOUBT, calibrated or 0) + sum(share for reason, share in DOUBTS.items() if applies.get(reason))
+def layout_doubts(tape: Tape, job: Job, calibrated: float | None = None) -> tuple[float, float]:
+    """How far above the replay a run may lie, and how far below.
+
+    A calibration replaces the doubt about the layout, but not that about data or other kernels.
+    """
+    applies = tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage}
+    both_ways = sum(share for reason, share in DOUBTS.items() if applies.get(reason))
+    above = LAYOUT_DOUBT + LOADING_DOUBT * bool(applies.get("quantizes")) if calibrated is None else calibrated
+    return max(LAYOUT_DOUBT, above) + both_ways, LAYOUT_DOUBT + both_ways
 
 
 def nccl_bytes(job: Job) -> tuple[float, float]:
@@ -57,14 +63,17 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     outside, scale = margins.outside_bytes, 1 + margins.residual
     roomy = replay(tape, conf)
     weights = sum(it.nbytes for it in tape.live_at(tape.positions("loaded")[0]) if it.stream >= 0)
-    slack = margins.outside_doubt_bytes + margins.layout_doubt * max(0, roomy.peak_reserved - weights)
+    slack, grace = (
+        margins.outside_doubt_bytes + share * max(0, roomy.peak_reserved - weights)
+        for share in (margins.doubt_against, margins.doubt_in_favour)
+    )
     room = min(capacity_bytes - outside, (conf.memory_fraction or 1) * capacity_bytes)
     variants = [(tape, True), *([(worse, False)] if worse else [])]
     floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
 
     def outcome(verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
         reserved = max(shown.peak.peak_allocated, shown.peak_reserved * scale)
-        low = min(it.peak_reserved for it in replays) * scale + outside - slack
+        low = min(it.peak_reserved for it in replays) * scale + outside - grace
         high = max(it.highest_reserved for it in replays) * scale + outside + slack
         return Judgement(
             verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
@@ -73,14 +82,14 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     def under(limit: float, of: Tape = tape, oldest_first: bool = False) -> Replay:
         return replay(of, conf, limit / scale, oldest_first)
 
-    if roomy.peak.peak_allocated > room + slack:
+    if roomy.peak.peak_allocated > room + grace:
         return outcome(Verdict.OOM, roomy, [roomy])
     replays = [roomy, *(replay(of, conf, oldest_first=order) for of, order in variants)]
     if max(it.highest_reserved for it in replays) * scale + slack <= room and not conf.gc_threshold:
         return outcome(Verdict.FITS, roomy, replays)
     actual = roomy if roomy.highest_reserved * scale <= room and not conf.gc_threshold else under(room)
     if actual.failure:
-        generous = under(room + slack)
+        generous = under(room + grace)
         if generous.failure:
             return outcome(Verdict.OOM, roomy, [roomy])
         return outcome(Verdict.TIGHT, roomy, [*replays, generous])

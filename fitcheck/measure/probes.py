@@ -1,5 +1,6 @@
 """Reads a device's memory. Every CUDA call of `measure` is here."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -84,6 +85,7 @@ class CpuProbe:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        gc.collect()  # Or an earlier run's tensors would be subtracted from this one's as they go.
         torch.autograd._enable_record_function(False)  # Operators are of no interest, and recording them is slow.
         self._start()
         try:

@@ -121,8 +121,13 @@ def _run(
         "activation_dtype": audit.dtype_names(witness.activation_dtypes),
         "sdpa_backend": " + ".join(sorted(witness.backends)) or None,
         "step_seconds": elapsed if whole_step else None,
-        "kv_cache_mib": sum(it.nbytes for it in workload.cache) / MIB if isinstance(workload, Generation) else None,
+        "kv_cache_mib": _held_bytes(workload.cache) / MIB if isinstance(workload, Generation) else None,
     }
+
+
+def _held_bytes(tensors: list[torch.Tensor]) -> int:
+    """A window's cache is a view that holds on to all of a longer tensor."""
+    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in tensors}.values())
 
 
 def _mib(nbytes: int | None) -> float | None:

@@ -66,7 +66,7 @@ def packed_weights(model: Any, form: Format) -> dict[str, tuple[nn.Parameter, li
         linears = ((name, it) for name, it in model.named_modules() if anatomy.is_linear(it) and it is not head)
         weights |= {f"{name}.weight": module.weight for name, module in linears}
     return {
-        name: (weight, form.sizes(*weight.shape[-2:], matrices=math.prod(weight.shape[:-2])))
+        name: (weight, form.sizes(weight.shape[-2], weight.shape[-1], math.prod(weight.shape[:-2])))
         for name, weight in weights.items()
         if not any(_matches(pattern, name.rpartition(".")[0]) for pattern in form.skipped)
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch.utils._pytree import tree_map_only
 from torch._C import DispatchKey
 
 import fitcheck.trace.kernels  # noqa: F401 - registers the rules
@@ -85,6 +86,8 @@ def _literals() -> Iterator[None]:
             if device is None or torch.device(device).type != "meta" or isinstance(data, torch.Tensor):
                 return make(data, *args, device=device, **kwargs)
             wants_grad = kwargs.pop("requires_grad", False)
+            if isinstance(data, list | tuple) and data and isinstance(data[0], torch.Tensor | list | tuple):
+                data = tree_map_only(torch.Tensor, torch.Tensor.cpu, data)  # It reads these past the modes too.
             return make(data, *args, device="cpu", **kwargs).to(device).requires_grad_(wants_grad)
 
         return run

@@ -88,4 +88,7 @@ def _whole_images(config: Any, job: Job, rows: int) -> tuple[Inputs, int]:
         pixels.shape[-1] // _side(config.vision_config.patch_size) // getattr(config, "spatial_merge_size", 1)
     ) ** 2
     tokens = getattr(config, "mm_tokens_per_image", None) or getattr(config, "image_seq_length", None) or patches
-    return {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[-2:]] * len(pixels))}, tokens
+    inputs = {"pixel_values": pixels}
+    if hasattr(config.vision_config, "rope_parameters"):  # Without learned positions, a tower takes any size.
+        inputs["image_sizes"] = torch.tensor([pixels.shape[-2:]] * len(pixels))
+    return inputs, tokens

@@ -27,7 +27,8 @@ class PlainLoop:
         self.workload, self.job, self.machine = workload, workload.job, workload.machine
         self.model, self.updater = workload.model, workload.updater
         self.host_batch = workload.host_batch(self.job.batch_size * self.rows_for_each_sample)
-        self.batch = self.to_device(self.host_batch) if self.job.loop == "plain" else {}
+        if self.job.loop == "plain":  # It moves its one batch once.
+            self.batch, self.host_batch = self.to_device(self.host_batch), {}
         self.autocast = None if self.job.zero_stage else DTYPES.get(self.job.autocast)
         # A scale of 1 cannot overflow, so no step is skipped.
         self.scaler = torch.amp.GradScaler(

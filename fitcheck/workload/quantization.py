@@ -44,3 +44,7 @@ def prepare_for_training(model: Any, job: Job, machine: Machine) -> None:
         norms = [module for name, module in model.named_modules() if "norm" in name and job.kbit_prep == "axolotl"]
         for module in filter(None, (model.get_input_embeddings(), *norms, model.get_output_embeddings())):
             module.to(DTYPES[job.precision])
+    head = model.get_output_embeddings()
+    if job.kbit_prep == "trl" and job.autocast == "off" and head is not None:
+        # TRL leaves it to autocast to bring the fp32 norm's result down to the head's dtype.
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(DTYPES[job.precision]))

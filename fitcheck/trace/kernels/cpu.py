@@ -8,8 +8,8 @@ from torch import Tensor
 from fitcheck.trace.rules import scratch
 
 
-@scratch("aten.add", "aten.sub", "aten.mul", "aten.div", gpu=False, cpu=True)
-def mixed_dtypes(left: Any, right: Any, *_: object, **__: object) -> list[int]:
+@scratch("aten.add", "aten.sub", "aten.mul", "aten.div", "aten.addcdiv_", gpu=False, cpu=True)
+def mixed_dtypes(first: Any, *others: Any, **_: object) -> list[int]:
     """The CPU converts operands to their common dtype first; CUDA converts as it reads."""
-    common = torch.result_type(left, right)
-    return [it.numel() * common.itemsize for it in (left, right) if isinstance(it, Tensor) and it.dtype != common]
+    common = torch.result_type(first, others[0])
+    return [it.numel() * common.itemsize for it in (first, *others) if isinstance(it, Tensor) and it.dtype != common]

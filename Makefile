@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: help demo test lint validate-gpu speed sweep schemas screenshots
+help:  ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)  ## Create .venv and estimate a real model
+	$(BIN)/fitcheck estimate meta-llama/Llama-3.1-8B --qlora --gpu 4090 --no-advise
+
+test: $(READY)  ## Run the tests; they need no GPU and no network
+	$(BIN)/pytest --numprocesses 2 --quiet
+
+lint: $(READY)  ## Run ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+validate-gpu: $(READY)  ## Measure a matrix of jobs on this machine's GPU, into runs/, and compare
+	$(BIN)/python scripts/validate_gpu.py runs
+
+speed: $(READY)  ## Time fitcheck beside fitcheck-llm, MemTracker and the bare imports
+	test -x build/peer/bin/python || ($(PYTHON) -m venv build/peer && build/peer/bin/pip install --quiet fitcheck-llm)
+	$(BIN)/python benchmarks/speed.py build/peer/bin/fitcheck
+
+sweep: $(READY)  ## Trace every causal-LM type of transformers, and rewrite docs/models.md
+	$(BIN)/python benchmarks/sweep.py
+
+schemas: $(READY)  ## Rewrite docs/schemas/
+	$(BIN)/python scripts/schemas.py docs/schemas
+
+screenshots: $(READY)  ## Rewrite docs/images/; needs Chromium or Chrome
+	$(BIN)/python scripts/screenshots.py docs/images
