@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
+from itertools import combinations
 from typing import Any
 
 from fitcheck.analysis import search
@@ -74,30 +74,33 @@ class Planner:
 
     def _settings(self) -> list[Found]:
         """Each mix of quantization, checkpointing and loss, at its largest batch, fastest first."""
-        half, found = self.device.gpu.half, []
+        half = self.device.gpu.half
         usual = self._free({"precision": half} if half != "bf16" == self.job.precision else {})
         self.advisor.ask(self.job.but(**usual))  # What is wrong with the job itself is the user's to hear.
-        for weights_title, weights in self._weights(usual):
-            first = self.advisor.attempt(self.job, weights)
-            if (
-                first is None
-                or first.predicted.after_load_allocated_mib + first.predicted.context_mib > first.gpu.capacity_mib
-            ):
-                continue
-            if first.predicted.attention == "sdpa math":
-                efficient = weights | self._free({"sdpa_backend": "efficient"})
-                weights = efficient if self.advisor.attempt(self.job, efficient) else weights
-            checkpoints = [{}] if "grad_checkpoint" in self.fixed else [{"grad_checkpoint": on} for on in (False, True)]
-            may_fuse = (
-                self.job.loss == "standard" and self.job.loop in ("plain", "trainer") and "loss" not in self.fixed
-            )
-            for checkpoint, loss in product(checkpoints, [{}, {"loss": "liger"}][: 1 + may_fuse]):
-                if one := self._at_largest_batch(weights_title, weights | checkpoint | loss):
-                    found.append(one)
+        found = [one for title, weights in self._weights(usual) for one in self._with_savers(title, weights)]
         found.sort(key=lambda one: -(_tokens_per_second(one[2]) or one[2].job.batch_size))
         partial = self._fewest_checkpoints(found[0]) if found else None
         faster = partial and (_tokens_per_second(partial[2]) or 0) > (_tokens_per_second(found[0][2]) or 0)
         return found if partial is None else [partial, *found] if faster else [*found, partial]
+
+    def _with_savers(self, title: str, weights: Changes) -> Iterator[Found]:
+        """From the most savers to the fewest: what does not fit with a saver does not fit without it."""
+        may_fuse = self.job.loss == "standard" and self.job.loop in ("plain", "trainer")
+        savers = self._free({"grad_checkpoint": True} | ({"loss": "liger"} if may_fuse else {}))
+        mixes = [set(names) for count in range(len(savers), -1, -1) for names in combinations(savers, count)]
+        missed: list[set[str]] = []
+        for mix in mixes:
+            changes = self._free({"grad_checkpoint": False}) | {name: savers[name] for name in savers if name in mix}
+            first = None if any(mix <= more for more in missed) else self.advisor.attempt(self.job, weights | changes)
+            if first is None:
+                continue
+            efficient = weights | self._free({"sdpa_backend": "efficient"})
+            if first.predicted.attention == "sdpa math" and self.advisor.attempt(self.job, efficient | changes):
+                weights = efficient
+            if one := self._at_largest_batch(title, weights | changes):
+                yield one
+            else:
+                missed.append(mix)
 
     def _free(self, changes: Changes) -> Changes:
         return {name: value for name, value in changes.items() if name not in self.fixed}

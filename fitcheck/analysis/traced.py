@@ -90,7 +90,11 @@ def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
     nccl, nccl_doubt = verdict.nccl_bytes(job)
     against, in_favour = verdict.layout_doubts(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
     return verdict.Margins(
-        gpu.context * MIB + nccl, gpu.context_doubt_mib * MIB + nccl_doubt, against, in_favour, fit.residual(job.seq_len)
+        gpu.context * MIB + nccl,
+        gpu.context_doubt_mib * MIB + nccl_doubt,
+        against,
+        in_favour,
+        fit.residual(job.seq_len),
     )
 
 

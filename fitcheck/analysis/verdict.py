@@ -93,9 +93,12 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
         if generous.failure:
             return outcome(Verdict.OOM, roomy, [roomy])
         return outcome(Verdict.TIGHT, roomy, [*replays, generous])
+    if floor + slack + margins.outside_doubt_bytes > capacity_bytes:  # The tensors alone leave less than the doubt.
+        return outcome(Verdict.TIGHT, actual, [*replays, actual])
     cautious = []
-    for of, order in [(tape, False), *variants]:
-        cautious.append(under(room - slack, of, order))
+    for (of, order), unlimited in zip([(tape, False), *variants], replays, strict=True):
+        untouched = unlimited.highest_reserved * scale + slack <= room and not conf.gc_threshold
+        cautious.append(unlimited if untouched else under(room - slack, of, order))
         if cautious[-1].failure:
             return outcome(Verdict.TIGHT, actual, [*replays, actual])
     return outcome(Verdict.FITS, actual, cautious)

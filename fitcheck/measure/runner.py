@@ -4,13 +4,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fitcheck.measure import audit
+from fitcheck.measure import audit, gloo
 from fitcheck.measure.machine import RealMachine
 from fitcheck.measure.probes import Probe
 from fitcheck.replay.tape import STEP_PHASES
@@ -45,7 +45,8 @@ def _process_group(probe: Probe) -> Iterator[None]:
         torch.cuda.set_device(probe.device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if probe.device.type == "cuda" else "gloo")
     try:
-        yield
+        with nullcontext() if probe.device.type == "cuda" else gloo.borrowing_buffers():
+            yield
     finally:
         dist.destroy_process_group()
 

@@ -83,10 +83,10 @@ class Allocator:
         return block.size - size > SMALL_REQUEST and size < self.conf.max_split_bytes
 
     def _cached(self, pool: Pool, size: int) -> Block | None:
-        block = pool.best_fit(size)
-        if block is None or (block.size >= self.conf.max_split_bytes and not self._may_take_oversize(block, size)):
+        block = pool.take_best_fit(size)
+        if block and block.size >= self.conf.max_split_bytes and not self._may_take_oversize(block, size):
+            pool.add(block)
             return None
-        pool.remove(block)
         return block
 
     def _may_take_oversize(self, block: Block, size: int) -> bool:

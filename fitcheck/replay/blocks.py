@@ -58,9 +58,10 @@ class Pool:
         key = block.size << ADDRESS_BITS | block.address
         del self.keys[bisect_left(self.keys, key)], self.blocks[key]
 
-    def best_fit(self, size: int) -> Block | None:
-        index = bisect_left(self.keys, size << ADDRESS_BITS)
-        return self.blocks[self.keys[index]] if index < len(self.keys) else None
+    def take_best_fit(self, size: int) -> Block | None:
+        keys = self.keys
+        index = bisect_left(keys, size << ADDRESS_BITS)
+        return self.blocks.pop(keys.pop(index)) if index < len(keys) else None
 
     def at_least(self, size: int) -> Iterator[Block]:
         start = bisect_left(self.keys, size << ADDRESS_BITS)

@@ -22,7 +22,8 @@ def skeleton(blueprint: Any) -> Any:
         model = blueprint.build()
     blueprint.finish(model)
     if blueprint.bnb_config is not None:
-        quantization.swap_linears(model, blueprint.bnb_config)
+        with initialization.no_init_weights():
+            quantization.swap_linears(model, blueprint.bnb_config)
     return model
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch.utils._pytree import tree_map_only
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_map_only
 
 import fitcheck.trace.kernels  # noqa: F401 - registers the rules
 from fitcheck.spec.errors import FitcheckError, Unsupported, first_line

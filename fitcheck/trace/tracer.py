@@ -16,6 +16,7 @@ from fitcheck.trace import device_map, distributed, folding
 from fitcheck.trace.kernels import attention, bnb
 from fitcheck.trace.machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.repeat import repeat_last_step
 from fitcheck.trace.scopes import Scopes
 from fitcheck.trace.session import naming_failures, recording
 from fitcheck.trace.standins import state_space
@@ -41,14 +42,14 @@ def trace(
 ) -> Tape:
     """The tape of the load and the first steps. It may be folded: `replay.unfold` gives the whole.
 
-    `prepare` gets the loaded model before the first step.
+    Without `fold` it takes no shortcut at all. `prepare` gets the loaded model before the first step.
     """
 
     def attempt(machine: MetaMachine) -> Tape:
         workload = (Generation if serving else Workload)(model, job, machine)
         machine.recorder.skewed_routing = skewed
         with tracing(workload, machine, fold_tokens=fold):
-            tape = _record(workload, machine, prepare)
+            tape = _record(workload, machine, prepare, may_repeat=fold)
         if machine.fold:
             tape.fold = machine.fold
             folding.grow_joins(tape, machine.fold, machine.recorder.joins)
@@ -86,14 +87,18 @@ def tracing(workload: Workload | Generation, machine: MetaMachine, fold_tokens: 
         yield
 
 
-def _record(workload: Workload | Generation, machine: MetaMachine, prepare: Callable[[Any], None] | None) -> Tape:
+def _record(
+    workload: Workload | Generation, machine: MetaMachine, prepare: Callable[[Any], None] | None, may_repeat: bool
+) -> Tape:
     workload.load()
     machine.offload_parameters(workload.model)
     if "device_map" in machine.ledger.facts:
         device_map.connect(workload.base, machine.recorder)
     if prepare:
         prepare(workload.base)
-    for _ in range(STEPS if isinstance(workload, Workload) else 2):
+    for step in range(STEPS if isinstance(workload, Workload) else 2):
+        if step == STEPS - 1 and may_repeat and repeat_last_step(machine.recorder):
+            break
         workload.step()
         _label_state(workload, machine)
     machine.ledger.assumptions += workload.notes

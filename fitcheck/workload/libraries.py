@@ -4,8 +4,9 @@ import gc
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from functools import cache, partial, wraps
 from typing import Any
 
 _ABSENT = object()
@@ -47,14 +48,23 @@ def without_collector() -> Iterator[None]:
         yield
 
 
+def _compile_at_first_call(compiler: Callable[..., Any], function: Any = None, **settings: Any) -> Any:
+    """bitsandbytes compiles its CPU fallbacks as it is imported, and importing the compiler takes seconds."""
+    if function is None:
+        return partial(_compile_at_first_call, compiler, **settings)
+    compiled = cache(lambda: compiler(function, **settings))
+    return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+
+
 def import_libraries() -> None:
     with quiet(), without_collector():
-        import torch  # noqa: F401
+        import torch
 
         with ExitStack() as stack, suppress(ImportError):
             if "kernels" not in sys.modules:  # On some CPUs bitsandbytes would ask the Hub for a kernel.
                 sys.modules["kernels"] = None  # type: ignore[assignment]
                 stack.callback(sys.modules.pop, "kernels")
+            stack.enter_context(swap(torch, "compile", partial(_compile_at_first_call, torch.compile)))
             import bitsandbytes  # noqa: F401
         import peft  # noqa: F401
     if not gc.isenabled():  # Whoever collects by hand need not walk the libraries' objects each time.

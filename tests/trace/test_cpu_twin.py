@@ -41,7 +41,9 @@ def test_options(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"quant": "nf4"}, {"quant": "fp4", "double_quant": True, "kbit_prep": "trl"}, {"quant": "int8"}], ids=str
+    "options",
+    [{"quant": "nf4"}, {"quant": "fp4", "double_quant": True, "kbit_prep": "trl"}, {"quant": "int8"}],
+    ids=str,
 )
 def test_quantized_weights_take_what_bitsandbytes_really_holds(options):
     assert_twins_agree(tiny.model(), 0.005, ["after_load_allocated_mib"], precision="bf16", seq_len=16, **options)

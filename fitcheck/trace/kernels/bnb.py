@@ -127,6 +127,7 @@ def without_a_driver(recorder: Recorder) -> Iterator[None]:
     """Paged state is CUDA managed memory, which lies outside torch's allocator."""
     try:
         from bitsandbytes import functional
+        from bitsandbytes.nn import Params4bit
     except ImportError:
         yield
         return
@@ -135,7 +136,14 @@ def without_a_driver(recorder: Recorder) -> Iterator[None]:
         with swap(recorder.ledger, "stream", PAGED):
             return torch.empty(shape, dtype=dtype, device=device)
 
+    copy = Params4bit.__deepcopy__
+
+    def copy_on_meta(weight: Tensor, memo: dict[int, Any]) -> Tensor:
+        with weight.device:  # It starts from an empty tensor on the default device.
+            return copy(weight, memo)
+
     with ExitStack() as stack:
+        stack.enter_context(swap(Params4bit, "__deepcopy__", copy_on_meta))
         stack.enter_context(swap(functional, "get_paged", get_paged))
         stack.enter_context(swap(functional, "name2qmap", {}))  # Its cache must not be left holding meta tensors.
         stack.enter_context(swap(functional.GlobalPageManager, "_instance", None))

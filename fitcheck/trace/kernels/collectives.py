@@ -20,8 +20,6 @@ def collective(recorder: Recorder, *args: Any, **_: object) -> Any:
         recorder.locate(recorder.ledger.entry(tensors[-1]))
         moved = max(tensor.nbytes for tensor in tensors) * (2 if "allreduce" in name else 1)
         recorder.ledger.note_op(f"collective {name}", tensors[0].dtype, 0, moved)
-        if not recorder.target.on_gpu and ("gather" in name or "scatter" in name):  # gloo works on a whole copy.
-            recorder.ledger.free(recorder.ledger.allocate(moved, f"gloo {name}"))
     work = FakeWork().boxed()
     return (args[0], work) if len(op._schema.returns) == 2 else work
 

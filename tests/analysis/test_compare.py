@@ -1,0 +1,66 @@
+import csv
+import io
+import json
+
+import pytest
+from runs import older_run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(run, name="run.json"):
+        (tmp_path / name).write_text(json.dumps(run))
+        return tmp_path / name
+
+    return save
+
+
+def test_a_real_run_passes_the_gate(cli, saved):
+    outcome = cli("compare", saved(older_run()), "--max-error 0.5 --json")
+    assert outcome.code == 0
+    assert outcome.json["runs"][0]["params_match"]
+    assert outcome.json["summary"].keys() == {"tensors", "allocator", "process"}
+
+
+@pytest.mark.parametrize(
+    ("measured", "tier", "miss"),
+    [
+        ({"peak_allocated_mib": 7405.81 * 1.25, "peak_forward_mib": 8000}, "tensors", "tensors: forward peak"),
+        ({"peak_reserved_mib": 7910 * 1.25}, "allocator", "allocator: the layout of segments"),
+        ({"process_mib": 8050.875 * 1.25}, "process", "process: the context"),
+    ],
+)
+def test_it_points_at_where_a_miss_begins(measured, tier, miss, cli, saved):
+    outcome = cli("compare", saved(older_run(**measured)), "--max-error 5 --json")
+    (run,) = outcome.json["runs"]
+    assert (outcome.code, run["miss"]) == (1, miss)
+    assert run["error_pct"][tier] == pytest.approx(-20, abs=0.3)
+
+
+def test_a_job_that_was_said_to_fit_and_did_not_fails_the_gate(cli, saved):
+    run = older_run() | {"measured": {"oom": {"phase": "backward", "requested_mib": 20, "message": ""}}}
+    assert cli("compare", saved(run), "--max-error 50").code == 1
+
+
+def test_the_gate_does_not_vouch_for_a_file_that_it_skipped(cli, saved, tmp_path):
+    saved(older_run())
+    (tmp_path / "bad.json").write_text("")
+    assert [cli("compare", tmp_path, gate).code for gate in ("", "--max-error 5")] == [0, 2]
+
+
+def test_two_runs_show_a_regression(cli, saved):
+    old = saved(older_run() | {"versions": {"torch": "2.12"}}, "old.json")
+    new = saved(older_run(peak_allocated_mib=7405.81 * 1.1) | {"versions": {"torch": "2.13"}})
+    outcome = cli("compare", new, "--baseline", old, "--max-error 2 --json")
+    assert (outcome.code, outcome.json["changed"]) == (1, ["torch: 2.12 to 2.13"])
+    assert outcome.json["runs"][0]["error_pct"]["tensors"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("name", ["[red]x[/]", "<script>", "=cmd()", "a|b"])
+def test_a_label_stays_text(name, cli, saved):
+    path = saved(older_run() | {"config": name})
+    assert name in cli("compare", path).out
+    (row,) = csv.DictReader(io.StringIO(cli("compare", path, "--csv").out))
+    assert row["config"] == ("'=cmd()" if name == "=cmd()" else name)
+    escaped = {"[red]x[/]": r"\[red\]x\[/\]", "<script>": r"\<script\>", "a|b": r"a\|b"}.get(name, name)
+    assert f"| {escaped} |" in cli("compare", path, "--markdown").out

@@ -1,0 +1,75 @@
+import pytest
+import tiny
+
+import fitcheck
+from fitcheck.spec.base import MIB
+
+VLLM = {"runtime": "vllm", "gpu": "h100", "max_model_len": 8192, "gpu_memory_utilization": 0.95}
+LLAMA = "meta-llama/Llama-3.1-8B"
+
+
+# Start-up logs of vLLM 0.19 on H100s, collected by llm-d-planner (Apache-2.0).
+@pytest.mark.parametrize(
+    ("model", "options", "weight_mib", "tokens"),
+    [
+        (LLAMA, {"kv_cache_dtype": "fp8"}, 15350, 952_032),
+        (LLAMA, {"tensor_parallel_size": 4}, 3860, 2_209_792),
+        (LLAMA, {"pipeline_parallel_size": 4}, None, 2_257_264),
+        ("deepseek-ai/DeepSeek-V2-Lite", {}, 30136, 1_505_552),
+        ("google/gemma-3-4b-it", {}, 8786, 468_144),
+        ("Qwen/Qwen3-30B-A3B", {}, 58245, 168_288),
+    ],
+)
+def test_vllms_start_up(model, options, weight_mib, tokens):
+    it = fitcheck.infer(model, **VLLM, **options).predicted
+    assert (it.weight_mib, it.kv_cache_tokens) == pytest.approx((weight_mib or it.weight_mib, tokens), rel=0.01)
+
+
+def test_the_longest_length_that_it_offers_does_start():
+    answer = fitcheck.infer(LLAMA, runtime="vllm", gpu="4090")
+    assert (answer.verdict, answer.job.max_model_len) == ("oom", 131_072)
+    longest = answer.predicted.longest_model_len
+    verdicts = [fitcheck.infer(LLAMA, runtime="vllm", gpu="4090", max_model_len=longest + n).verdict for n in (0, 16)]
+    assert verdicts == ["fits", "tight"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--runtime vllm --tensor-parallel-size 3", "1, 2, 4, 8"), ("--max-model-len 8", "--runtime vllm")],
+)
+def test_refusals(options, cause, cli):
+    cli("infer", LLAMA, options).refused(cause)
+
+
+def test_the_decode_ceiling_is_the_bandwidth_over_the_weights(cli):
+    it = fitcheck.infer(LLAMA, **VLLM, seq_len=1).predicted
+    assert it.decode_ceiling_tokens_per_second == pytest.approx(3350e9 / (2 * (8.03e9 - 128_256 * 4096)), rel=0.01)
+    assert "ceiling" in cli("infer", LLAMA, "--runtime vllm --gpu h100").out
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layers"),
+    [
+        ("llama", {}, 2),
+        ("lfm2", {}, 1),
+        ("gemma4_text", {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["full_attention"] * 4}, 2),
+    ],
+)
+def test_only_layers_with_keys_of_their_own_hold_a_cache(family, changes, layers, tmp_path):
+    model = tiny.saved(tmp_path, family, **changes)
+    token_bytes = layers * 2 * 2 * 32 * 2
+    it = fitcheck.infer(model, batch_size=3, seq_len=4096, vram_mib=600).predicted
+    assert it.kv_cache_mib * MIB == pytest.approx(3 * 4096 * token_bytes, rel=0.01)
+    served = fitcheck.infer(model, runtime="vllm").predicted
+    assert served.kv_cache_mib * MIB / served.max_concurrency == pytest.approx(4096 * token_bytes, rel=0.01)
+
+
+def test_quantizing_and_adapters_show_in_the_weights(tmp_path):
+    model = tiny.saved(tmp_path, hidden_size=1024, intermediate_size=4096)
+    plain, packed, adapted = (
+        fitcheck.infer(model, vram_mib=500, **options).predicted.weight_mib
+        for options in ({}, {"quant": "nf4"}, {"lora_r": 64})
+    )
+    matrices = 2 * (2 * 1024 * 128 + 2 * 1024 * 64 + 3 * 1024 * 4096)
+    assert (plain - packed) * MIB == pytest.approx(matrices * (2 - 0.5625), rel=0.01)
+    assert (adapted - plain) * MIB == 2 * 64 * (4 * 1024 + 384) * 4

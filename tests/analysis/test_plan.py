@@ -1,0 +1,92 @@
+"""Whatever is recommended is put to `estimate` itself."""
+
+import shlex
+
+import pytest
+import tiny
+
+import fitcheck
+from fitcheck.cli.main import run
+
+SHAPE = {"hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 128_000, "num_hidden_layers": 8}
+CARD = {"gpu": "4090", "vram_mib": 4000, "seq_len": 1024}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("plan") / "it's a $model", **SHAPE)
+
+
+def exit_code(command, *more):
+    return run([*shlex.split(command)[1:], *more])
+
+
+def test_every_command_fits_and_one_more_in_the_batch_does_not(model):
+    plan = fitcheck.plan(model, **CARD, quant="none", tokens=3.6e9, price_per_hour=2)
+    speeds = [choice.tokens_per_second for choice in plan.choices]
+    assert len(speeds) >= 3
+    assert speeds == sorted(speeds, reverse=True)
+    for choice in plan.choices:
+        assert (choice.job.seq_len, choice.job.quant) == (1024, "none")
+        assert (choice.hours, choice.cost) == pytest.approx((1e6 / choice.tokens_per_second, 2 * choice.hours))
+        assert exit_code(choice.command) == 0
+        assert exit_code(choice.command, "--batch-size", str(choice.job.batch_size + 1)) in (1, 3)
+    for cell in plan.map[::4]:
+        options = plan.choices[0].options | {"batch_size": cell.batch_size, "seq_len": cell.seq_len}
+        assert (fitcheck.estimate(model, **options).verdict == "fits") == (cell.verdict == "fits")
+
+
+def test_a_job_that_just_misses_recomputes_only_some_layers(model):
+    job = {"gpu": "4090", "batch_size": 8, "loss": "liger", "quant": "none"}
+    need = fitcheck.estimate(model, **job).predicted.peak_allocated_mib
+    best = fitcheck.plan(model, **job, vram_mib=int(need)).choices[0]
+    assert 0 < best.job.checkpoint_layers < 8
+    assert exit_code(best.command) == 0
+
+
+def test_the_smallest_cards(model):
+    plan = fitcheck.plan(model, search="gpu", batch_size=8)
+    sizes = [choice.gpu.capacity_mib for choice in plan.choices]
+    assert sizes == sorted(sizes)
+    assert plan.choices[0].process_mib < sizes[0] < 1.6 * plan.choices[0].process_mib
+
+
+def test_the_fewest_cards(model):
+    (choice,) = fitcheck.plan(model, search="gpu", no_lora=True, **CARD | {"seq_len": 128, "vram_mib": 5000}).choices
+    assert choice.job.num_gpus > 1
+    assert exit_code(choice.command) == 0
+    assert exit_code(choice.command, "--num-gpus", str(choice.job.num_gpus - 1)) in (1, 3)
+
+
+def test_a_recipe_gets_its_own_keys(model, tmp_path):
+    (tmp_path / "a.yml").write_text("base_model: x\nadapter: lora\nsequence_len: 512\nmicro_batch_size: 1")
+    (choice,) = fitcheck.plan(model, recipe=tmp_path / "a.yml", search="batch", vram_mib=4000).choices
+    assert choice.recipe_lines == [f"micro_batch_size: {choice.job.batch_size}"]
+    assert exit_code(choice.command) == 0
+
+
+def test_nothing_fits(model, cli):
+    outcome = cli("plan", model, "--vram-mib 500")
+    assert outcome.code == 1
+    assert "--search gpu" in outcome.words
+
+
+def test_advice_when_it_fits(model):
+    advice = fitcheck.estimate(model, **CARD | {"seq_len": 256}, advise=True).advice
+    for option, size, step in (("batch_size", advice.max_batch_size, 1), ("seq_len", advice.max_seq_len, 128)):
+        verdicts = [
+            fitcheck.estimate(model, **CARD | {"seq_len": 256, option: it}).verdict for it in (size, size + step)
+        ]
+        assert verdicts[0] == "fits" != verdicts[1]
+
+
+def test_advice_when_it_does_not(model):
+    job = CARD | {"batch_size": 6, "seq_len": 512}
+    answer = fitcheck.estimate(model, **job, advise=True)
+    changes = answer.advice.changes
+    assert [it.keeps_result for it in changes] == sorted((it.keeps_result for it in changes), reverse=True)
+    assert changes[0].options["batch_size"] * changes[0].options["grad_accum"] == 6
+    for change in changes:
+        after = fitcheck.estimate(model, **job | change.options)
+        assert after.verdict == change.verdict
+        assert answer.predicted.process_mib - after.predicted.process_mib == pytest.approx(change.saving_mib)

@@ -1,0 +1,113 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from huggingface_hub import errors
+from support import SHARED, estimate, needs_shared
+
+from fitcheck.sources import catalogue, hub
+from fitcheck.sources.models import find_model
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.job import Job
+
+
+@pytest.mark.parametrize(
+    "name", ["meta-llama/Llama-3.1-8B-Instruct", "unsloth/Meta-Llama-3.1-8B", "NousResearch/Meta-Llama-3.1-8B-Instruct"]
+)
+def test_variants_and_mirrors_resolve_offline(name):
+    assert find_model(name).origin == "built-in catalogue, as meta-llama/Llama-3.1-8B"
+
+
+# The counts on the models' Hub pages.
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("meta-llama/Llama-3.1-8B", 8_030_261_248),
+        ("Qwen/Qwen2.5-7B-Instruct", 7_615_616_512),
+        ("mistralai/Mixtral-8x7B-v0.1", 46_702_792_704),
+        ("openai-community/gpt2", 124_439_808),
+    ],
+)
+def test_published_parameter_counts(name, params):
+    it = estimate(find_model(name)).predicted
+    assert it.total_params - it.trainable_params == params == catalogue.entries()[name]["params"]
+
+
+@needs_shared
+def test_the_catalogue_builds_the_models_that_the_published_configs_do():
+    from fitcheck.trace.loading import skeleton
+    from fitcheck.workload.blueprint import Blueprint
+
+    def shapes(model):
+        built = skeleton(Blueprint(model, Job.of()))
+        return {name: value.shape for name, value in built.named_parameters()}, model.context_length
+
+    published = [name for name in catalogue.entries() if (SHARED / "models" / name).is_dir()]
+    assert len(published) >= 40
+    for name in published:
+        assert shapes(catalogue.look_up(name)) == shapes(find_model(str(SHARED / "models" / name))), name
+
+
+def test_the_hugging_face_cache_comes_before_the_catalogue(tmp_path, monkeypatch):
+    repo = tmp_path / "models--Qwen--Qwen3-8B"
+    tiny.saved(repo / "snapshots" / "abc")
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("abc")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    assert find_model("Qwen/Qwen3-8B").config == tiny.model().config
+
+
+def test_an_adapter_resolves_to_its_base(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "Qwen/Qwen3-8B"}')
+    assert find_model(str(tmp_path)).id == "Qwen/Qwen3-8B"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_as_windows_saves_it(encoding, tmp_path):
+    text = "INFO loading {model}\n" + json.dumps(tiny.model().config, indent=1)
+    (tmp_path / "CONFIG.JSON").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert find_model(str(tmp_path)).config == tiny.model().config
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ('{"model_type": "llama", "hidden', "truncated"),
+        ('{"name": "a package"}', "not a model's config"),
+        ('{"model_type": "llama", "num_hidden_layers": 1000000}', "limit of 2,048"),
+        ('{"model_type": "llava", "text_config": {"num_hidden_layers": 1000000}}', "limit of 2,048"),
+        ('{"model_type": "llama", "hidden_size": -1}', "hidden_size"),
+        ('{"model_type": "lama"}', "Did you mean llama"),
+        ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "--trust-remote-code"),
+    ],
+)
+def test_a_bad_config_is_named(text, cause, tmp_path, cli):
+    (tmp_path / "config.json").write_text(text)
+    cli("estimate", tmp_path).refused(cause)
+
+
+def http_error(kind, status):
+    error = kind.__new__(kind)
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (http_error(errors.GatedRepoError, 403), "is gated"),
+        (http_error(errors.RepositoryNotFoundError, 401), "no model .* Did you mean Qwen/Qwen3-8B"),
+        (ConnectionError("unreachable"), "cannot reach the Hub"),
+        (http_error(errors.RemoteEntryNotFoundError, 404), "only GGUF"),
+    ],
+)
+def test_each_failure_of_the_hub_has_its_own_message(error, cause, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", fail)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: ["model.Q4.gguf"])
+    with pytest.raises(FitcheckError, match=cause):
+        hub.download_config("Qwen/Qwen3-8BB")
