@@ -21,9 +21,8 @@ from fitcheck.spec.base import Options
 from fitcheck.spec.diagnosis import Diagnosis
 from fitcheck.spec.estimate import Estimate, Result
 from fitcheck.spec.job import Job
-from fitcheck.spec.model import Model
 from fitcheck.spec.plan import Plan, PlanSettings
-from fitcheck.spec.profiling import OWN_CODE, ModelProfile, ProfileSettings
+from fitcheck.spec.profiling import ModelProfile, ProfileSettings
 from fitcheck.spec.run import Comparison
 from fitcheck.spec.serving import Serving, ServingEstimate
 
@@ -99,17 +98,15 @@ def profile(
     """
     from fitcheck.profiling import subject
 
-    settings, job = _take(ProfileSettings, options), Job.of(**options)
+    settings = _take(ProfileSettings, options)
     if isinstance(model, str | Path) and not str(model).endswith(".py"):
-        return Profiler(Estimator.of(find_model(str(model)), profile), job, settings).profile()[0]
+        return Profiler(Estimator.of(find_model(str(model)), profile), Job.of(**options), settings).profile()[0]
     own = (
         subject.from_file(Path(model))
         if isinstance(model, str | Path)
         else subject.from_module(model, inputs, iteration)
     )
-    return Profiler(
-        Estimator.of(Model(id=own.name, origin=OWN_CODE, config={}), profile), job, settings, own
-    ).profile()[0]
+    return Profiler.of_own_code(own, options, settings, profile).profile()[0]
 
 
 def save_html(result: Result, path: PathLike) -> None:

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from fitcheck.analysis import breakdown
 from fitcheck.analysis.estimator import Estimator
@@ -21,10 +21,16 @@ from fitcheck.spec.job import Job
 _HUGE, _FRAGMENTED, _FOREIGN = 1 / 3, 0.05, 0.05
 _LARGEST_CONTEXT_MIB = 1800
 """A context with its libraries and NCCL. What is missing beyond this belongs to somebody else."""
-_SMALLER = (
-    "Lower the batch (and accumulate), turn on checkpointing, or quantize; "
-    "`fitcheck estimate --advise` gives each saving."
-)
+_REMEDIES = {
+    "too_big": "Lower the batch (and accumulate), turn on checkpointing, or quantize; "
+    "`fitcheck estimate --advise` gives each saving.",
+    "fragmentation": "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; "
+    "not on Windows).",
+    "other_process": "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. "
+    "Check that each rank uses its own.",
+    "huge_tensor": "Look at the traceback's last line: usually attention scores or logits. Use fused attention, "
+    "a fused loss or shorter inputs.",
+}
 
 
 def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = None) -> Diagnosis:
@@ -42,82 +48,90 @@ def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = No
     return result
 
 
+class _Shortage(NamedTuple):
+    """A message's figures, in MiB, and what follows from them."""
+
+    requested: float
+    limit: float
+    """The card's capacity, or the share of it that the process is allowed."""
+    allocated: float
+    stranded: float
+    foreign: float
+    listed: bool
+    """Whether the message names the other processes."""
+    missing: float
+    """What the request lacked. Below zero, there was room for it."""
+
+    @classmethod
+    def of(cls, report: MemoryReport) -> "_Shortage":
+        requested, capacity = report.requested_mib or 0, report.capacity_mib
+        if not capacity or (report.allocated_mib is None and requested < _HUGE * capacity):
+            raise FitcheckError(
+                f'the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to "reserved".'
+            )
+        allocated, free = report.allocated_mib or 0, report.free_mib or 0
+        reserved = max(allocated, report.reserved_mib or 0)
+        if report.allowed_mib and free >= requested:  # The card had room, so the fraction is what refused.
+            missing = max(0, requested + reserved - report.allowed_mib)
+            return cls(requested, report.allowed_mib, allocated, reserved - allocated, 0, False, missing)
+        return cls(requested, capacity, allocated, reserved - allocated, *_foreign(report), requested - free)
+
+    @property
+    def cause(self) -> str:
+        suspects = {
+            "other_process": self.foreign * (self.foreign >= max(self.missing, _FOREIGN * self.limit)),
+            "fragmentation": self.stranded
+            * (self.stranded >= max(self.missing, _FRAGMENTED * self.limit) and self.allocated < self.limit),
+        }
+        if self.missing >= 0 and any(suspects.values()):
+            return max(suspects, key=suspects.__getitem__)
+        if self.requested >= _HUGE * self.limit:
+            return "huge_tensor"
+        return "too_big" if self.missing >= 0 else "other_process"
+
+
 def explain(report: MemoryReport) -> Diagnosis:
-    requested, capacity, allocated = report.requested_mib or 0, report.capacity_mib, report.allocated_mib
-    if not capacity or (allocated is None and requested < _HUGE * capacity):
-        raise FitcheckError(
-            f'the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to "reserved".'
-        )
-    allocated, free = allocated or 0, report.free_mib or 0
-    stranded = max(0, (report.reserved_mib or allocated) - allocated)
-    foreign, listed = _foreign(report)
-    missing = requested - free
-    suspects = {
-        "other_process": foreign * (foreign >= max(missing, _FOREIGN * capacity)),
-        "fragmentation": stranded * (stranded >= max(missing, _FRAGMENTED * capacity) and allocated < capacity),
-    }
-    cause = max(suspects, key=suspects.__getitem__)
-    if not suspects[cause] or missing < 0 < requested - _HUGE * capacity:
-        cause = "huge_tensor" if requested >= _HUGE * capacity else "too_big"
-    who = (
-        "Other processes hold" if listed else "Memory that nobody accounts for, most likely another process's, comes to"
-    )
-    explanation, remedies = {
-        "too_big": (
-            f"Live tensors take {allocated:,.0f} MiB of {capacity:,.0f}, and {requested:,.0f} more were needed.",
-            [_SMALLER],
-        ),
-        "fragmentation": (
-            f"{stranded:,.0f} MiB are reserved but unused, in pieces too small for the {requested:,.0f} MiB request.",
-            [
-                (
-                    "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; "
-                    "not on Windows)."
-                )
-            ],
-        ),
-        "other_process": (
-            f"{who} {foreign:,.0f} MiB of {capacity:,.0f}, and only {max(missing, 0):,.0f} more were needed.",
-            [
-                (
-                    "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. "
-                    "Check that each rank uses its own."
-                )
-            ],
-        ),
-        "huge_tensor": (
-            f"One tensor of {requested:,.0f} MiB was asked for, {requested / capacity:.0%} of the card.",
-            [
-                (
-                    "Look at the traceback's last line: usually attention scores or logits. Use fused attention, "
-                    "a fused loss or shorter inputs."
-                )
-            ],
-        ),
-    }[cause]
+    shortage = _Shortage.of(report)
+    cause, stranded, foreign = shortage.cause, shortage.stranded, shortage.foreign
     notes = {
         f"expandable_segments will not help: {stranded:,.0f} MiB are reserved but unused.": cause != "fragmentation",
-        (
-            "More is allocated than the card has: Windows spills into system RAM before it fails, "
-            "and slows down long before."
-        ): allocated > capacity,
-        (
-            "The card had room for the request. Another process may have just let go of it, "
-            "or on Windows the page file is full."
-        ): missing < 0 and not report.allowed_mib,
+        "More is allocated than the card has: Windows spills into system RAM before it fails, and slows down first.": (
+            shortage.allocated > (report.capacity_mib or 0)
+        ),
+        "The card had room for the request. On Windows, check that host RAM and the page file are not full.": (
+            shortage.missing < 0
+        ),
         f"The process is limited to {report.allowed_mib or 0:,.0f} MiB by a memory fraction.": report.allowed_mib,
         f"CUDA graphs hold {report.private_pools_mib or 0:,.0f} MiB in private pools.": report.private_pools_mib,
-        f"Other processes also hold about {foreign:,.0f} MiB.": cause != "other_process"
-        and foreign >= _FOREIGN * capacity,
+        f"Other processes also hold about {foreign:,.0f} MiB.": (
+            cause != "other_process" and foreign >= _FOREIGN * shortage.limit
+        ),
     }
     figures: dict[str, Any] = report.model_dump() | {"cause": cause}
     return Diagnosis(
         **figures,
-        explanation=explanation,
-        remedies=remedies,
+        explanation=_explanation(shortage),
+        remedies=[_REMEDIES[cause]],
         expandable_segments_helps=cause == "fragmentation",
         notes=[note for note, applies in notes.items() if applies],
     )
+
+
+def _explanation(it: _Shortage) -> str:
+    if it.cause == "other_process" and it.missing < 0:
+        return (
+            f"Most likely; the figures do not show it. {it.requested - it.missing:,.0f} MiB were free just after "
+            f"the request for {it.requested:,.0f} failed, so something else held them for a moment."
+        )
+    who = "Other processes hold" if it.listed else "Memory that nobody accounts for, likely another process's, is"
+    return {
+        "too_big": f"Live tensors take {it.allocated:,.0f} MiB of {it.limit:,.0f}, "
+        f"and {it.requested:,.0f} more were needed.",
+        "fragmentation": f"{it.stranded:,.0f} MiB are reserved but unused, "
+        f"in pieces too small for the {it.requested:,.0f} MiB request.",
+        "other_process": f"{who} {it.foreign:,.0f} MiB of {it.limit:,.0f}; only {it.missing:,.0f} more were needed.",
+        "huge_tensor": f"One tensor needs {it.requested:,.0f} MiB, {it.requested / it.limit:.0%} of the card.",
+    }[it.cause]
 
 
 def _foreign(report: MemoryReport) -> tuple[float, bool]:

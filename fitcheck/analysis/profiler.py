@@ -1,7 +1,8 @@
 """Profiles an entry file, a module in memory or a transformers job."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fitcheck.analysis import attribution, caveats, partition, search
 from fitcheck.analysis.estimator import Device, Estimator
@@ -13,8 +14,9 @@ from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import MOST_BATCHES_RUN, Job
+from fitcheck.spec.model import Model
 from fitcheck.spec.profile import DeviceProfile, Rates
-from fitcheck.spec.profiling import ModelProfile, ProfileSettings, RealRun
+from fitcheck.spec.profiling import OWN_CODE, ModelProfile, ProfileSettings, RealRun
 from fitcheck.spec.target import CPU, Target
 
 if TYPE_CHECKING:
@@ -31,10 +33,6 @@ class Profiler:
     def __init__(
         self, estimator: Estimator, job: Job, settings: ProfileSettings, subject: "Subject | None" = None
     ) -> None:
-        if subject and (stray := job.given.keys() - _APPLY_TO_ANY_MODEL):
-            raise FitcheckError(
-                f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it."
-            )
         if not subject and (settings.checkpoint_budget or settings.stages) and (job.num_gpus > 1 or job.sharded):
             raise FitcheckError("the solvers work on the step of one GPU. Drop --num-gpus and --parallel.")
         if not subject and settings.checkpoint_budget and job.grad_checkpoint:
@@ -42,6 +40,17 @@ class Profiler:
         self.estimator, self.job, self.settings, self.subject = estimator, job, settings, subject
         self.device = estimator.device(job)
         self.roofline = roofline(self.device.gpu, self.device.calibration) or _ANY_CARD
+
+    @classmethod
+    def of_own_code(
+        cls, subject: "Subject", options: dict[str, Any], settings: ProfileSettings, profile: str | Path | None
+    ) -> "Profiler":
+        if stray := {name for name, value in options.items() if value is not None} - _APPLY_TO_ANY_MODEL:
+            raise FitcheckError(
+                f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it."
+            )
+        estimator = Estimator.of(Model(id=subject.name, origin=OWN_CODE, config={}), profile)
+        return cls(estimator, Job.of(**options | {"seq_len": 1}), settings, subject)
 
     def trace(self, job: Job, target: Target, checkpointed: Sequence[str] = ()) -> Tape:
         from fitcheck.profiling import tracing
@@ -55,7 +64,7 @@ class Profiler:
         caveats.refuse_what_the_card_cannot_run(self.job, self.device.gpu)
         tape = self.trace(self.job, target)
         if self.subject:
-            self.job = self.job.but(batch_size=tape.facts["batch_size"], seq_len=1)
+            self.job = self.job.but(batch_size=tape.facts["batch_size"])
         answer = self._estimate(self.job, tape, detail=True)
         result = ModelProfile(
             **dict(answer),

@@ -13,9 +13,9 @@ from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, NoCache, ProfilePa
 from fitcheck.replay.snapshot import memory_snapshot
 from fitcheck.report import profiling as report
 from fitcheck.sources.files import write_atomically
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
-from fitcheck.spec.model import Model
-from fitcheck.spec.profiling import OWN_CODE, ProfileSettings
+from fitcheck.spec.profiling import ProfileSettings
 
 
 @takes("options", Job)
@@ -48,15 +48,17 @@ def profile(
 
     fitcheck profile examples/resnet.py --gpu t4 --batch-size 64
     """
-    how, subject = ProfileSettings.of(**settings), None
+    how = ProfileSettings.of(**settings)
     if target and target.lower().endswith(".py"):
         from fitcheck.profiling.subject import from_file
 
-        model, job, subject = Model(id=target, origin=OWN_CODE, config={}), Job.of(**options), from_file(Path(target))
+        if recipe:
+            raise FitcheckError(f"--recipe describes a transformers job, and {target} defines its own step. Drop it.")
+        profiler = Profiler.of_own_code(from_file(Path(target)), options, how, profile)
     else:
         model, job, readings, _ = resolve(target, options, recipe or ())
         output.warn(line for reading in readings for line in reading.warnings)
-    profiler = Profiler(Estimator.of(model, profile, not no_cache), job, how, subject)
+        profiler = Profiler(Estimator.of(model, profile, not no_cache), job, how)
     with output.working("Tracing the step"):
         result, tape = profiler.profile()
     if chrome_trace:

@@ -19,7 +19,7 @@ def default_path() -> Path:
 def find_profile(path: str | Path | None) -> tuple[Profile | None, Path]:
     """The given file, or the user's own if there is one. "none" asks for no profile."""
     found = default_path() if path is None else Path(path)
-    if str(path).lower() == "none" or (path is None and not os.path.exists(found)):  # noqa: PTH110 - never raises
+    if not os.path.exists(found) if path is None else str(path).lower() == "none":  # noqa: PTH110 - never raises
         return None, found
     data = read_json_object(found)
     if isinstance(data.get("schema_version"), int) and data["schema_version"] > 1:

@@ -45,11 +45,13 @@ def trace(
     Without `fold` it takes no shortcut at all. `prepare` gets the loaded model before the first step.
     """
 
+    rebuilds_buckets = job.parallel == "ddp" and job.num_gpus > 1  # Once, so the third step is not like the second.
+
     def attempt(machine: MetaMachine) -> Tape:
         workload = (Generation if serving else Workload)(model, job, machine)
         machine.recorder.skewed_routing = skewed
         with tracing(workload, machine, fold_tokens=fold):
-            tape = _record(workload, machine, prepare, may_repeat=fold)
+            tape = _record(workload, machine, prepare, may_repeat=fold and not rebuilds_buckets)
         if machine.fold:
             tape.fold = machine.fold
             folding.grow_joins(tape, machine.fold, machine.recorder.joins)

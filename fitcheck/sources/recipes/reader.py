@@ -94,7 +94,7 @@ def combine(readings: list[RecipeReading], explicit: dict[str, Any], model: Mode
     for name, value in explicit.items():
         if value and word(value) != "none":
             options = {key: kept for key, kept in options.items() if key not in _DISPLACES.get(name, ())}
-    if word(explicit.get("quant")) in ("none", "int8"):
+    if "quant" in explicit and word(explicit["quant"]) in ("none", "int8"):
         options.pop("double_quant", None)
     options = {name: _filled(name, model) if value == common.AUTO else value for name, value in options.items()}
     try:
