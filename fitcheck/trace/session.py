@@ -30,6 +30,7 @@ def recording(recorder: Recorder, model_modules: list[Any]) -> Iterator[None]:
             swap(torch.cuda, "is_available", lambda: False),  # So that a machine with a GPU gets the same answer.
             swap(torch.cuda, "_initialized", False),
             swap(torch.accelerator, "is_available", lambda: False),
+            swap(torch.distributions.Distribution, "_validate_args", False),  # There are no values to validate.
             _composites(recorder),
             _literals(),
             _storage_resizes(recorder),

@@ -1,0 +1,72 @@
+"""The manual's commands run, and what it points to exists."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from fitcheck.cli.main import COMMANDS, build_app
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    """Blocks that need a GPU or a network, or that are not to be run, are marked `text`."""
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_commands(block, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["sh", "-exc", block], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + done.stdout
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python(block, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(block, {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_the_gpu_table(block, config_folder, cli):
+    (config_folder / "gpus.toml").write_text(block)
+    assert "My Card 20GB" in cli("gpus").out
+
+
+def test_the_readme_shows_real_output(cli):
+    command, shown = re.search(r"```console\n\$ fitcheck (.*?)\n(.*?)```", PAGES[0].read_text("utf-8"), re.S).groups()
+    assert cli(command).out.startswith(shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_paths_and_options_exist(page):
+    import typer.main
+
+    text = page.read_text("utf-8")
+    paths = [page.parent / link for link in re.findall(r"\]\(([^)#:]+)[#)]", text)]
+    paths += [ROOT / path for path in re.findall(r"`((?:fitcheck|tests|benchmarks|scripts)/[\w/.]*)", text)]
+    assert [path for path in paths if not path.exists()] == []
+    program = typer.main.get_command(build_app(list(COMMANDS)))
+    options = {name for command in (program, *program.commands.values()) for it in command.params for name in it.opts}
+    assert set(re.findall(r"`(--[\w-]+)", text)) <= options | {"--help"}
+
+
+def test_the_schemas_are_current(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["schemas.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "scripts" / "schemas.py"), run_name="__main__")
+    written, kept = ({it.name: it.read_text() for it in folder.iterdir()} for folder in (tmp_path, ROOT / "docs/schemas"))
+    assert written == kept, "run `make schemas`"
