@@ -62,7 +62,9 @@ def without_torch(peer: list[str]) -> None:
         "`--help`": [[OURS, "--help"]] * 11,
         "another batch": [estimate(LLAMA, f"--batch-size {size}") for size in range(3, 14)],
         "another length": [estimate(LLAMA, f"--batch-size 2 --seq-len {512 * it}") for it in range(5, 16)],
-        "another GPU": [estimate(LLAMA, f"--batch-size 2 --gpu {gpu}") for gpu in ("l4", "l40", "l40s", "4080", "4070")],
+        "another GPU": [
+            estimate(LLAMA, f"--batch-size 2 --gpu {gpu}") for gpu in ("l4", "l40", "l40s", "4080", "4070")
+        ],
     }
     for name, commands in cases.items():
         row(name, commands, "fitcheck-llm", peer)

@@ -77,7 +77,11 @@ def reason(model_type: str, check_folds: bool) -> str | None:
 
 def write_page(reasons: dict[str, str | None]) -> None:
     traced = [name for name, why in reasons.items() if why is None]
-    rows = [f"| `{name}` | {textwrap.shorten(why, 200, placeholder=' …').replace('|', '/')} |" for name, why in reasons.items() if why]
+    rows = [
+        f"| `{name}` | {textwrap.shorten(why, 200, placeholder=' …').replace('|', '/')} |"
+        for name, why in reasons.items()
+        if why
+    ]
     helped = [name for name in traced if name in MISSING_FIGURES]
     paragraphs = [
         f"{len(traced)} of {len(reasons)} model types ({len(traced) / len(reasons):.1%}) trace a LoRA step. "

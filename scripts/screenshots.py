@@ -21,4 +21,4 @@ if __name__ == "__main__":
         page = Path(scratch, "estimate.html")
         fitcheck.save_html(fitcheck.estimate("meta-llama/Llama-3.1-8B", qlora=True, gpu="4090", profile="none"), page)
         for theme in ("light", "dark"):
-            browser.visit(page, f"--screenshot={folder}/estimate-{theme}.png", size=(1000, 760), dark=theme == "dark")
+            browser.visit(page, f"--screenshot={folder}/estimate-{theme}.png", size=(1000, 730), dark=theme == "dark")

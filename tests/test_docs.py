@@ -68,5 +68,7 @@ def test_links_paths_and_options_exist(page):
 def test_the_schemas_are_current(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["schemas.py", str(tmp_path)])
     runpy.run_path(str(ROOT / "scripts" / "schemas.py"), run_name="__main__")
-    written, kept = ({it.name: it.read_text() for it in folder.iterdir()} for folder in (tmp_path, ROOT / "docs/schemas"))
+    written, kept = (
+        {it.name: it.read_text() for it in folder.iterdir()} for folder in (tmp_path, ROOT / "docs/schemas")
+    )
     assert written == kept, "run `make schemas`"

@@ -42,7 +42,9 @@ class Planner:
     def plan(self) -> Plan:
         kind = self.settings.search
         found = list({"settings": self._settings, "gpu": self._cards}.get(kind, self._size)())
-        grid = self._map(found[0][1] if found else {}) if kind != "gpu" and (found or kind != "settings") else []
+        # A count of checkpointed layers suits one size only.
+        mapped = next((at for at, one in enumerate(found, 1) if "checkpoint_layers" not in one[1]), None)
+        has_map = kind != "gpu" and (mapped or kind != "settings")
         if not found and kind != "gpu":
             self.notes.append(
                 f"Nothing that was tried fits one {self.device.gpu.name}. `--search gpu` finds the cards that it takes."
@@ -53,7 +55,8 @@ class Planner:
             search=kind,
             job=self.job,
             choices=[self._choice(*one) for one in found],
-            map=grid,
+            map=self._map(found[mapped - 1][1] if mapped else {}) if has_map else [],
+            map_choice=mapped if has_map else None,
             notes=self.notes,
         )
 
@@ -192,7 +195,7 @@ class Planner:
 
     def _map(self, changes: Changes) -> list[Cell]:
         """Only the edge is traced: whatever is smaller than a fit fits, and whatever is larger than a miss misses."""
-        job = self.job.but(**changes | {"checkpoint_layers": self.job.checkpoint_layers})
+        job = self.job.but(**changes)
         lengths = [
             length
             for length in _MAP_LENGTHS

@@ -4,7 +4,7 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from fitcheck.report.text import printable
+from fitcheck.report.text import mib, printable
 from fitcheck.spec.estimate import COMPONENTS, Estimate, Share, Verdict
 from fitcheck.spec.plan import Cell
 from fitcheck.spec.run import TIERS, Comparison
@@ -45,6 +45,8 @@ def timeline(answer: Estimate) -> Figure:
     ]
     names = ["".join(f"<br>{_label(name)}" for name in moment.largest) for moment in moments]
     room = answer.gpu.capacity_mib - answer.predicted.context_mib
+    highest = max(max(moment.reserved_mib, moment.allocated_mib) for moment in moments)
+    top = max(highest, room) if room < 4 * highest else highest  # A far larger card would flatten the step.
     data += [
         {
             "name": "reserved",
@@ -56,7 +58,7 @@ def timeline(answer: Estimate) -> Figure:
             "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}",
         },
         {
-            "name": "card, less the context",
+            "name": f"card's limit, {room:,.0f}",
             "x": [0, steps[-1]],
             "y": [room, room],
             "mode": "lines",
@@ -90,7 +92,7 @@ def timeline(answer: Estimate) -> Figure:
         "hovermode": "x unified",
         "shapes": borders,
         "xaxis": axis,
-        "yaxis": {"title": {"text": "MiB"}, "rangemode": "tozero"},
+        "yaxis": {"title": {"text": "MiB"}, "range": [0, 1.05 * top]},
     }
     return {"title": "Memory through the step", "data": data, "layout": layout}
 
@@ -105,7 +107,7 @@ def bars(title: str, shares: list[Share]) -> Figure:
             "yshift": 14,
             "xanchor": "left",
             "showarrow": False,
-            "text": f"{_label(it.name)}: {it.mib:,.0f} MiB",
+            "text": f"{_label(it.name)}: {mib(it.mib)} MiB",
         }
         for row, it in enumerate(shares)
     ]
@@ -165,7 +167,7 @@ def predicted_against_measured(comparison: Comparison) -> Figure:
     return {"title": f"{up.capitalize()} against {across}", "data": data, "layout": layout}
 
 
-def fit_map(cells: list[Cell]) -> Figure:
+def fit_map(title: str, cells: list[Cell]) -> Figure:
     order = list(_VERDICTS)
     data = [
         {
@@ -189,7 +191,7 @@ def fit_map(cells: list[Cell]) -> Figure:
         }
     ]
     axes = {
-        name: {"type": "category", "showgrid": False, "title": {"text": title}}
-        for name, title in (("xaxis", "batch"), ("yaxis", "length"))
+        name: {"type": "category", "showgrid": False, "title": {"text": label}}
+        for name, label in (("xaxis", "batch"), ("yaxis", "length"))
     }
-    return {"title": "What fits, with the first setting", "data": data, "layout": {"height": 340, **axes}}
+    return {"title": title, "data": data, "layout": {"height": 340, **axes}}

@@ -84,7 +84,13 @@ def _profile(result: ModelProfile) -> Page:
         (profiling.tree_label(row).replace(" ", "\u2003"), *profiling.cost_cells(row), row.line)
         for row in result.modules
     ]
+    if result.run:
+        content["facts"][f"on {result.run.device}"] = "; ".join(profiling.run_lines(result.run))
+    if choice := result.checkpointing:
+        content["facts"]["checkpoint"] = profiling.chosen_blocks(choice)
+        content["tables"].append(_table("Checkpointing", *profiling.checkpoint_columns(choice)))
     content["tables"] += [
+        _table("Stages", *profiling.stage_columns(result.stages)),
         _table("Modules (MiB and FLOPs)", ["module", *headings, "line"], tree),
         _table("Lines", ["line", *headings], [(row.name, *profiling.cost_cells(row)) for row in result.lines]),
         _table(
@@ -132,7 +138,7 @@ def _plan(result: Plan) -> Page:
         "title": result.model_id,
         "headline": plan.headline(result),
         "warnings": result.notes,
-        "charts": [charts.fit_map(result.map)] if result.map else [],
+        "charts": [charts.fit_map(plan.map_title(result), result.map)] if result.map else [],
         "tables": [_table("Settings", *plan.columns(result)), _table("Commands", ["", "command", ""], commands)],
     }
 

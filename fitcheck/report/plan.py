@@ -28,6 +28,10 @@ def headline(plan: Plan) -> str:
     )
 
 
+def map_title(plan: Plan) -> str:
+    return f"Other sizes, with setting {plan.map_choice}" if plan.map_choice else "Other sizes of this job"
+
+
 def columns(plan: Plan) -> tuple[list[str], list[list[str]]]:
     headings = ["", "setting", ">batch", ">length", ">MiB", ">tokens/s"]
     headings += [f">{name}" for name in ("hours", "cost") if any(getattr(it, name) is not None for it in plan.choices)]
@@ -63,8 +67,8 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
         yield notes("in the recipe", choice.recipe_lines)
     if plan.map:
         yield ""
+        yield text(map_title(plan), "bold")
         yield _map(plan.map)
-        yield text("The map is for the first setting, with every layer checkpointed if any is.", "dim")
     yield notes("note", plan.notes)
 
 

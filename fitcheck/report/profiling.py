@@ -9,9 +9,10 @@ from fitcheck.replay.tape import Op
 from fitcheck.report import estimate
 from fitcheck.report.comparison import csv_text
 from fitcheck.report.text import count, mib, notes, percent, seconds, table, text, unwrapped
-from fitcheck.spec.profiling import OWN_CODE, Benchmark, CheckpointChoice, Cost, ModelProfile, RealRun, Timing
+from fitcheck.spec.profiling import OWN_CODE, Benchmark, CheckpointChoice, Cost, ModelProfile, RealRun, Stage, Timing
 
 _ROWS, _SMALLEST_SHARE = 8, 0.01
+Columns = tuple[list[str], list[list[str]]]
 COST_HEADINGS = [">weights", ">saved", ">temp", ">forward", ">backward", ">calls"]
 
 
@@ -71,36 +72,49 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
         yield from _checkpointing(result.checkpointing)
     if result.stages:
         yield ""
-        stages = [
-            (f"{it.first} to {it.last}", it.blocks, f"{it.time_share:.0%}", mib(it.peak_mib)) for it in result.stages
-        ]
-        yield table(["pipeline stage (1F1B, this batch a micro-batch)", ">blocks", ">time", ">peak MiB"], stages)
+        yield table(*stage_columns(result.stages))
+
+
+def stage_columns(stages: list[Stage]) -> Columns:
+    rows = [[f"{it.first} to {it.last}", str(it.blocks), f"{it.time_share:.0%}", mib(it.peak_mib)] for it in stages]
+    return ["pipeline stage (1F1B, this batch a micro-batch)", ">blocks", ">time", ">peak MiB"], rows
+
+
+def run_lines(run: RealRun) -> list[str]:
+    predicted = f"; predicted {seconds(run.predicted_step_seconds)}" if run.predicted_step_seconds else ""
+    error = percent(100 * (run.predicted_peak_mib / run.peak_allocated_mib - 1))
+    return [
+        f"{seconds(run.step_seconds)} a step, {run.samples_per_second:,.1f} samples a second{predicted}",
+        f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
+        *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
+    ]
 
 
 def _run(run: RealRun, most: int | None) -> Iterator[RenderableType]:
-    predicted = f"; predicted {seconds(run.predicted_step_seconds)}" if run.predicted_step_seconds else ""
-    error = percent(100 * (run.predicted_peak_mib / run.peak_allocated_mib - 1))
     yield ""
-    yield notes(
-        f"on {run.device}",
-        [
-            f"{seconds(run.step_seconds)} a step, {run.samples_per_second:,.1f} samples a second{predicted}",
-            f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
-            *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
-        ],
-    )
+    yield notes(f"on {run.device}", run_lines(run))
     yield table(
         ["operator", ">calls", ">time"],
         [(it.name, f"{it.calls:,}", seconds(it.seconds)) for it in run.operators[:most]],
     )
 
 
+def checkpoint_columns(choice: CheckpointChoice) -> Columns:
+    rows = [[it.name, mib(it.peak_mib), f"{it.recomputed_share:.0%}"] for it in choice.strategies]
+    return [f"checkpointing, for {mib(choice.budget_mib)} MiB of tensors", ">peak MiB", ">recomputed"], rows
+
+
+def chosen_blocks(choice: CheckpointChoice) -> str:
+    if choice.blocks is None:
+        return "No choice of blocks meets that budget. Lower the batch."
+    return ", ".join(choice.blocks) or "none is needed"
+
+
 def _checkpointing(choice: CheckpointChoice) -> Iterator[RenderableType]:
     yield ""
-    rows = [(it.name, mib(it.peak_mib), f"{it.recomputed_share:.0%}") for it in choice.strategies]
-    yield table([f"checkpointing, for {mib(choice.budget_mib)} MiB of tensors", ">peak MiB", ">recomputed"], rows)
+    yield table(*checkpoint_columns(choice))
     if choice.blocks is None:
-        yield text("No choice of blocks meets that budget. Lower the batch.", "bold red")
+        yield text(chosen_blocks(choice), "bold red")
     elif choice.code:
         yield ""
         yield from (unwrapped(line, "cyan") for line in choice.code.splitlines())

@@ -51,5 +51,6 @@ class Plan(Result):
     job: Job
     choices: list[Choice]
     map: list[Cell] = []
-    """For the first choice's settings."""
+    map_choice: int | None = None
+    """The number, from 1, of the choice whose settings the map is for. Absent if it is for the job as given."""
     notes: list[str] = []

@@ -32,7 +32,7 @@ def test_every_command_fits_and_one_more_in_the_batch_does_not(model):
         assert exit_code(choice.command) == 0
         assert exit_code(choice.command, "--batch-size", str(choice.job.batch_size + 1)) in (1, 3)
     for cell in plan.map[::4]:
-        options = plan.choices[0].options | {"batch_size": cell.batch_size, "seq_len": cell.seq_len}
+        options = plan.choices[plan.map_choice - 1].options | {"batch_size": cell.batch_size, "seq_len": cell.seq_len}
         assert (fitcheck.estimate(model, **options).verdict == "fits") == (cell.verdict == "fits")
 
 

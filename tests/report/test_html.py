@@ -31,7 +31,11 @@ def charts_in(body):
         ("estimate {model} --seq-len 256", 2, ["FITS", ">activations<", ">backward<", ">reserved<"]),
         ("plan {model} --seq-len 256 --vram-mib 1500 --search batch", 1, ["fitcheck estimate", ">fits<"]),
         ("measure {model} --seq-len 64 --precision fp32 --device cpu --random-weights", 1, ["forward peak"]),
-        (f"profile {ROOT}/examples/lstm.py --no-largest-batch", 2, ["lstm.py:"]),
+        (
+            f"profile {ROOT}/examples/gpt.py --no-largest-batch --stages 2 --checkpoint-budget 400",
+            2,
+            ["gpt.py:", "1F1B"],
+        ),
     ],
     ids=["estimate", "plan", "measure", "profile"],
 )
