@@ -36,6 +36,8 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
     if gpu:
         caveats.refuse_what_the_card_cannot_run(job, gpu)
         notes += caveats.warnings(request.model, job, gpu)
+    elif job.precision != "fp32":
+        notes.append(f"Many CPUs only emulate {job.precision}, so this may take minutes; --precision fp32 is faster.")
     if job.gpu or job.vram_mib:
         notes.append("--gpu and --vram-mib do not choose the device here; the run is labelled with the real one.")
     preflight.refuse_what_cannot_run(job, gpu is not None)

@@ -90,9 +90,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError):
-            stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    output.survive_any_encoding()
     if arguments[:1] and arguments[0] in _MAY_USE_THE_GPU:
         sys.exit(run(arguments))
     # No library may start CUDA: the GPU may be busy with the very job in question.

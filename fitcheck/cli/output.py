@@ -1,5 +1,7 @@
 """Where answers, progress and warnings go."""
 
+import codecs
+import io
 import json
 import os
 import sys
@@ -17,6 +19,21 @@ if TYPE_CHECKING:
 
 
 Shown = TypeVar("Shown", bound="Result")
+
+
+_IN_ASCII = dict(zip("×·µ√█▚▓▞▒░▁▂▃▄▅▆▇", "x.uv#%@+=-_.,:=+*", strict=True))
+
+
+def survive_any_encoding() -> None:
+    """A pipe on Windows, or the C locale, cannot carry the bars' glyphs."""
+
+    def substitute(error: Any) -> tuple[str, int]:
+        return "".join(_IN_ASCII.get(char, "?") for char in error.object[error.start : error.end]), error.end
+
+    codecs.register_error("fitcheck", substitute)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="fitcheck")
 
 
 def write(content: str) -> None:

@@ -61,7 +61,7 @@ def test_a_full_disk_is_no_answer():
 
 def test_an_ascii_terminal():
     done = program(*FORMULA, env=os.environ | {"PYTHONIOENCODING": "ascii"})
-    assert (done.returncode, done.stdout[:12]) == (1, "DOES NOT FIT")
+    assert (done.returncode, "batch 1 x 2048" in done.stdout, "?" in done.stdout) == (1, True, False)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals and named pipes")

@@ -141,8 +141,9 @@ def test_a_recipe_as_windows_saves_it(encoding, read):
         (AXOLOTL + "deepspeed: a.yml", "perhaps to itself"),
         (AXOLOTL.replace("4096", "4.096"), "sequence_len is '4.096'"),
         ("name: a workflow", "none of the keys"),
+        ("base_model: x\nload_in_4bit: true", "has no adapter"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_refusals(text, cause, read):
     with pytest.raises(FitcheckError, match=cause):

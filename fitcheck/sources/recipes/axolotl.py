@@ -2,6 +2,7 @@
 
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, whole, word
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import RecipeReading
 
 
@@ -46,6 +47,8 @@ def _weights(keys: Keys, half: str) -> None:
         keys.set("dequantize", True, "model_quantization_config_kwargs")
     adapter = keys.get("adapter", read=word)
     common.refuse_other_methods(keys, "adapter", adapter, (None, "lora", "qlora"))
+    if adapter is None and (eight_bit or four_bit):
+        raise FitcheckError(f"{keys.document.path} quantizes the weights but has no adapter to train. Set adapter.")
     if adapter is None:
         keys.set("no_lora", True)
         keys.find("lora_r", "lora_dropout", "lora_target_linear", "lora_target_modules")
