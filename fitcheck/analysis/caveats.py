@@ -52,6 +52,7 @@ def assumptions(job: Job, gpu: Gpu, facts: dict[str, Any], context_known: bool) 
         and "State-space layers run their PyTorch fallback, as with no kernel packages and no Hub kernels. "
         "--fused-kernels shows them with those, often many times smaller.",
         facts.get("state_space") and job.fused_kernels and "State-space layers run the fused kernels (mamba-ssm, fla).",
+        facts.get("folded_scan") and "One block stands for the scan's many small tensors: the band is wider.",
         facts.get("routes")
         and "Tokens are routed evenly over the experts"
         + (

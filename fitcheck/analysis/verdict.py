@@ -14,7 +14,7 @@ from fitcheck.spec.job import Job
 LAYOUT_DOUBT = 0.02
 LOADING_DOUBT = 0.06
 """Upwards only: a real load quantizes with more tensors in flight than the one at a time that is modelled."""
-DOUBTS = {"reads_data": 0.05, "unmeasured": 0.15, "fsdp": 0.10, "zero": 0.25}
+DOUBTS = {"reads_data": 0.05, "unmeasured": 0.15, "folded_scan": 0.15, "fsdp": 0.10, "zero": 0.25}
 NCCL_MIB = (300, 1200)
 
 

@@ -51,6 +51,11 @@ def operator_named(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def is_cast_by_torch(name: str) -> bool:
+    """An older torch leaves some operators alone, such as rms_norm."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
+
+
 def _eligible(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta and value.is_floating_point() and value.dtype != torch.float64
 
@@ -106,7 +111,7 @@ def autocast_on_meta(target: Target, model_modules: list[Any]) -> Iterator[None]
             registered = True
             others.fallback(torch.library.fallthrough_kernel)
             for policy, names in (CUDA_POLICY if target.on_gpu else _CPU_POLICY).items():
-                for name in names.split():
+                for name in filter(is_cast_by_torch if target.on_gpu else None, names.split()):
                     library.impl(name, casts.kernel(operator_named(name), policy))
         torch._C._dispatch_tls_set_dispatch_key_included(_KEY, enabled[0])
         torch._C._dispatch_tls_set_dispatch_key_excluded(_KEY, not enabled[0])

@@ -5,10 +5,12 @@ import json
 import pytest
 import tiny
 
+from fitcheck.analysis.verdict import Margins, judge, layout_doubts
 from fitcheck.replay.interpolate import NotCovered, between
-from fitcheck.replay.player import replay
+from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
 from fitcheck.replay.unfold import unfold
+from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.job import Job
 from fitcheck.spec.target import Target
 from fitcheck.trace.tracer import trace
@@ -59,10 +61,13 @@ def test_a_repeated_step_is_the_step_that_would_have_run(options, steps_run, mon
     assert (short.events, short.marks, short.allocations) == (plain.events, plain.marks, plain.allocations)
 
 
-def test_a_folded_token_loop_is_close_to_the_whole_loop():
-    model, job = tiny.model("mamba", hidden_size=512), Job.of(seq_len=96)
-    folded, plain = (replay(trace(model, job, AMPERE, fold=fold)).peak.peak_allocated for fold in (True, False))
-    assert folded == pytest.approx(plain, rel=0.01)
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_folded_token_loop_holds_the_same_bytes_and_its_band_covers_the_layout(checkpoint):
+    model, job = tiny.model("mamba", hidden_size=1024, state_size=16), Job.of(seq_len=96, grad_checkpoint=checkpoint)
+    folded, plain = (trace(model, job, AMPERE, fold=fold) for fold in (True, False))
+    assert count_live_bytes(folded).peak.peak_allocated == count_live_bytes(plain).peak.peak_allocated
+    judged = judge(folded, AllocConf(), 1 << 40, Margins(0, 0, *layout_doubts(folded, job)))
+    assert judged.low_bytes <= replay(plain).peak_reserved <= judged.high_bytes
 
 
 @pytest.mark.parametrize("options", [{}, {"attn_impl": "eager", "grad_checkpoint": True}, {"qlora": True}], ids=str)

@@ -2,10 +2,13 @@
 
 import pytest
 import tiny
+import torch
 from support import estimate
 
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.target import Target
+from fitcheck.trace.kernels.attention import choose_backend
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64, "num_attention_heads": 16}
 LARGE_VOCABULARY = tiny.model(vocab_size=128_000)
@@ -28,6 +31,14 @@ def test_sdpa_backend(gpu, kv_heads, options, backend):
     answer = estimate(tiny.model(num_key_value_heads=kv_heads), gpu=gpu, **options)
     assert answer.predicted.attention == f"sdpa {backend}"
     assert any("quadratic" in line for line in answer.warnings) == (backend == "math")
+
+
+@pytest.mark.parametrize(("batch", "heads", "gqa"), [(2, 4, False), (2, 1, False), (2, 1, True), (1, 4, False)])
+def test_broadcast_keys_fall_to_math_as_in_torch(batch, heads, gqa):
+    """The CPU and CUDA share this check."""
+    query, key = torch.ones(2, 4, 8, 16).half(), torch.ones(batch, heads, 8, 16).half()
+    expected = ["math", "flash"][torch._fused_sdp_choice(query, key, key, enable_gqa=gqa)]
+    assert choose_backend(Target("cuda", (8, 0)), query, key, key, None, 0.0, gqa)[0] == expected
 
 
 @pytest.mark.parametrize(("attention", "growth"), [("eager", 4), ("sdpa", 2), ("flash_attention_2", 2)])

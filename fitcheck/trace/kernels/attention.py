@@ -24,13 +24,22 @@ _ENABLED = {
 
 
 def obstacle(
-    backend: str, target: Target, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+    backend: str,
+    target: Target,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    gqa: bool,
 ) -> str | None:
     """Why a backend cannot take these inputs, or None if it can."""
     if backend == "math":
         return None
     if query.ndim != 4 or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
         return "the inputs are not laid out as batch, head, token, feature"
+    if len(query) != len(key) or (query.shape[1] != key.shape[1] and not gqa):
+        return "it does not broadcast over heads or the batch"
     half, size, value_size = query.dtype != torch.float32, query.shape[-1], value.shape[-1]
     ampere = target.capability >= (8, 0)
     if not target.on_gpu:
@@ -150,7 +159,7 @@ def sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    backend, reasons = choose_backend(recorder.target, query, key, value, attn_mask, dropout_p)
+    backend, reasons = choose_backend(recorder.target, query, key, value, attn_mask, dropout_p, enable_gqa)
     recorder.attention.add(backend)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -torch.inf))

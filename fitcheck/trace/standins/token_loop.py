@@ -54,6 +54,7 @@ def run_folded(ledger: Ledger, scan: Callable[..., Any], *args: Any, **kwargs: A
         if len(indices) < _SHORTEST_FOLDED:
             yield from indices
             return
+        ledger.facts["folded_scan"] = True
         yield from indices[: _BEFORE - 1]
         start = len(ledger.events)
         yield indices[_BEFORE - 1]
@@ -67,6 +68,12 @@ def run_folded(ledger: Ledger, scan: Callable[..., Any], *args: Any, **kwargs: A
     def stack_all(outputs: list[Tensor], dim: int = 0) -> Tensor:
         if not held:
             return stack(outputs, dim)
+        # The iterations' outputs were measured with the rest, but last only until the scan returns.
+        listed = skipped * round_up(outputs[-1].untyped_storage().nbytes(), MIN_BLOCK)
+        if (block := ledger.entry(held[0])) and block.nbytes >= listed:
+            block.nbytes -= listed
+            block.shape = (block.nbytes,)
+            held.append(raw(listed))
         filler = outputs[-1].detach().unsqueeze(dim).movedim(dim, 0).expand(skipped, *outputs[-1].shape).movedim(0, dim)
         return _Join.apply(torch.cat([filler, *(output.unsqueeze(dim) for output in outputs)], dim), held[1])
 
