@@ -6,6 +6,7 @@ autograd and inside composite operators, and follow torch's own autocast state i
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ CUDA_POLICY = {
     "rnn_tanh_cell rnn_relu_cell",
     "fp32": f"{_LOSSES} {_UPSAMPLING} acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan "
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm "
-    "frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity dist pdist cdist renorm logsumexp",
+    "frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity dist pdist cdist renorm logsumexp "
+    "linalg_matrix_sqrth",
     "fp32 result": "prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm "
     "linalg_matrix_norm.str_ord sum sum.dim_IntList",
     "widest": "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
@@ -51,9 +53,11 @@ def operator_named(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def is_cast_by_torch(name: str) -> bool:
-    """An older torch leaves some operators alone, such as rms_norm."""
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
+@cache
+def _cast_by_torch() -> frozenset[str]:
+    """The list grows from release to release: torch 2.11 leaves rms_norm alone."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return frozenset(name.removeprefix("aten::") for name in names)
 
 
 def _eligible(value: Any) -> bool:
@@ -111,7 +115,7 @@ def autocast_on_meta(target: Target, model_modules: list[Any]) -> Iterator[None]
             registered = True
             others.fallback(torch.library.fallthrough_kernel)
             for policy, names in (CUDA_POLICY if target.on_gpu else _CPU_POLICY).items():
-                for name in filter(is_cast_by_torch if target.on_gpu else None, names.split()):
+                for name in set(names.split()) & _cast_by_torch() if target.on_gpu else names.split():
                     library.impl(name, casts.kernel(operator_named(name), policy))
         torch._C._dispatch_tls_set_dispatch_key_included(_KEY, enabled[0])
         torch._C._dispatch_tls_set_dispatch_key_excluded(_KEY, not enabled[0])

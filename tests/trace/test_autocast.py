@@ -75,7 +75,7 @@ def test_the_policy_lists_the_operators_that_torch_registers():
         name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     }
     listed = {name for names in CUDA_POLICY.values() for name in names.split()}
-    assert listed - registered <= {"rms_norm"}  # Which torch 2.11 lacks.
+    assert listed - registered <= {"rms_norm", "linalg_matrix_sqrth"}  # Which older releases lack.
     # The rest are private, raise, or reach a listed operator by the time that they are dispatched.
     rest = {
         name for name in registered - listed if not name.startswith(("_", "cudnn", "miopen", "norm.", "torchvision"))
