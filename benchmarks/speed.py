@@ -6,6 +6,7 @@ PEER is the `fitcheck` program of fitcheck-llm, in an environment of its own. Ea
 the median of its rounds, so a ratio holds on a machine whose speed drifts.
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -21,7 +22,6 @@ from fitcheck.sources.models import find_model
 OURS = str(Path(sys.executable).with_name("fitcheck"))
 LIBRARIES = "import torch, transformers, peft"
 LLAMA = "meta-llama/Llama-3.1-8B"
-STEP = "--no-lora --no-master-weights --seq-len 2048"
 
 
 def run(command: list[str]) -> tuple[float, float]:
@@ -102,8 +102,11 @@ def against_memtracker() -> None:
 
     model, job = find_model(LLAMA), Job.of(no_lora=True, master_weights=False)
 
+    lengths = itertools.count(job.seq_len, 128)
+
     def ours() -> None:
-        unfold(trace(model, job, Target("cuda", (9, 0))))
+        """At a new length each time, so that no shape is remembered from the round before."""
+        unfold(trace(model, job.but(seq_len=next(lengths)), Target("cuda", (9, 0))))
 
     def theirs(**changes: int) -> None:
         config = transformers.AutoConfig.for_model(**model.config | changes, use_cache=False)

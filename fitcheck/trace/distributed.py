@@ -19,6 +19,11 @@ def _nothing(*_: object, **__: object) -> None:
     return None
 
 
+def _first_chunk(tensor: torch.Tensor, count: int, dim: int) -> list[torch.Tensor]:
+    """Rank 0 reads no other, and making one for each rank would cost time in proportion to their number."""
+    return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // count))]
+
+
 class _Event:
     def __init__(self, *_: object, **__: object) -> None: ...
 
@@ -59,6 +64,7 @@ def _device_module(ledger: Ledger) -> SimpleNamespace:
 @contextmanager
 def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
     from torch.distributed.fsdp import _flat_param, _init_utils
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -75,6 +81,7 @@ def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
             (_init_utils, "_need_to_materialize_module", lambda *_: (False, False)),
             (_init_utils, "_get_device_from_device_id", lambda *_: torch.device("meta")),
             (_flat_param, "_same_storage", same_storage),
+            (_fsdp_param, "_chunk_with_empty", _first_chunk),
             (torch.Tensor, "record_stream", _nothing),
         ]:
             stack.enter_context(swap(owner, name, value))

@@ -72,7 +72,7 @@ def test_the_tape_does_not_grow_with_the_number_of_gpus():
     from fitcheck.spec.target import Target
     from fitcheck.trace.tracer import trace
 
-    jobs = (Job.of(parallel="fsdp2", **FULL | {"num_gpus": count}) for count in (8, 64))
+    jobs = (Job.of(parallel="fsdp2", **FULL | {"num_gpus": count}) for count in (8, 4096))
     few, many = (trace(MODEL, job, Target("cuda", (8, 0))) for job in jobs)
     assert len(many.events) == len(few.events)
 
