@@ -18,7 +18,7 @@ def benchmark(settings: BenchSettings, save_to: Path | None = None) -> Benchmark
     if save_to is None:
         return result
     if result.rates is None:
-        raise FitcheckError("--save needs matmul and elementwise timings in fp32. Drop --ops and --dtypes.")
+        raise FitcheckError("--save needs matmul timings in fp32. Drop --ops and --dtypes.")
     profile, gpu = profiles.existing_profile(save_to), probe.gpu()
     entry = profile.devices.setdefault(gpu.key if gpu else "cpu", DeviceProfile())
     entry.rates, entry.time_factor = result.rates, 1  # A factor that was fitted to other rates no longer holds.

@@ -68,12 +68,10 @@ def run_bench(settings: BenchSettings, probe: Probe) -> Benchmark:
         for name in names:
             for width in widths[:2] if settings.quick and not gpu else widths[1:2] if settings.quick else widths:
                 timings += [row for dtype in dtypes for row in _time_case(name, CASES[name](width), dtype, clock)]
-        launch = _launch_seconds(clock)
+        rates = _rates(timings, clock)
     if settings.entry:
         timings.append(_time_entry(Path(settings.entry), probe))
-    return Benchmark(
-        device=gpu.name if gpu else "cpu", empty_seconds=clock.empty, timings=timings, rates=_rates(timings, launch)
-    )
+    return Benchmark(device=gpu.name if gpu else "cpu", empty_seconds=clock.empty, timings=timings, rates=rates)
 
 
 def _choices(option: str, given: str, known: dict[str, object] | dict[str, Callable[[int], Case]]) -> list[str]:
@@ -168,12 +166,15 @@ def _launch_seconds(clock: _Clock) -> float:
     return clock(lambda: layers(inputs).sum().backward()) / (8 * operators_for_each_layer)
 
 
-def _rates(timings: list[Timing], launch_seconds: float) -> Rates | None:
+def _bandwidth_gb_s(clock: _Clock) -> float:
+    """On tensors too large for any cache, and into memory that is mapped already, as a caching allocator's is."""
+    left, right, result = (torch.ones(1 << 25, device=clock.device) for _ in range(3))
+    return float(3 * result.nbytes / clock(lambda: torch.mul(left, right, out=result)) / 1e9)
+
+
+def _rates(timings: list[Timing], clock: _Clock) -> Rates | None:
     matmuls = [it for it in timings if it.op in ("linear", "matmul")]
-    streams = [it.bandwidth_gb_s for it in timings if it.op == "elementwise" and it.direction == "forward"]
     tflops = {dtype: median(it.tflops for it in matmuls if it.dtype == dtype) for dtype in {it.dtype for it in matmuls}}
-    return (
-        Rates(tflops=tflops, bandwidth_gb_s=median(streams), launch_us=launch_seconds * 1e6)
-        if streams and "fp32" in tflops
-        else None
-    )
+    if "fp32" not in tflops:
+        return None
+    return Rates(tflops=tflops, bandwidth_gb_s=_bandwidth_gb_s(clock), launch_us=_launch_seconds(clock) * 1e6)

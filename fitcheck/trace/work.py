@@ -16,6 +16,10 @@ def flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     if str(packet) == "aten._grouped_mm":
         rows, weights = args[:2]
         return int(2 * rows.numel() * weights.shape[-1])
+    if "flash_attention_for_cpu" in str(packet):  # Two matmuls forward and five backward; torch has no formula.
+        backward = str(packet).endswith("backward")
+        query, key = args[backward : backward + 2]
+        return int((10 if backward else 4) * query.numel() * key.shape[-2])
     formula = flop_registry.get(packet)
     return int(formula(*args, **{k: v for k, v in kwargs.items() if k != "out"}, out_val=result)) if formula else 0
 

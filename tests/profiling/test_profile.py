@@ -60,14 +60,16 @@ def test_flops_are_what_torch_counts(path):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_the_peak_is_that_of_a_real_run(path):
-    example, probe = subject.from_file(path), CpuProbe()
+    example, probe, size = subject.from_file(path), CpuProbe(), 16 if path.stem == "lstm" else 4
     with cuda_means(probe.device), probe.watching():
-        step = example.build(probe.device, 4)[1]
+        step = example.build(probe.device, size)[1]
         step()
         probe.read()
         step()
         real = probe.read().peak_allocated
-    assert count_live_bytes(tracing.trace_subject(example, 4, CPU)).peak.peak_allocated == pytest.approx(real, rel=0.02)
+    assert count_live_bytes(tracing.trace_subject(example, size, CPU)).peak.peak_allocated == pytest.approx(
+        real, rel=0.02
+    )
 
 
 def test_memory_is_attributed_to_modules_and_lines(entry):

@@ -56,7 +56,14 @@ def recurrent(
         )
 
     kernel = Fused(
-        "cudnn_rnn", output, reserve * train, gates, gates * layers, flops=flops, backward_flops=2 * flops - unneeded
+        "cudnn_rnn",
+        output,
+        reserve * train,
+        gates,
+        gates * layers,
+        flops=flops,
+        backward_flops=2 * flops - unneeded,
+        keeps_output=True,
     )
     result = kernel(recorder, inputs, *weights)
     return result, *(result[0, 0, 0].expand(it.shape).clone() for it in states)

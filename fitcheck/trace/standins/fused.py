@@ -22,6 +22,7 @@ class Fused(NamedTuple):
     flops: int = 0
     backward_flops: int | None = None
     """Twice the forward pass's, unless given."""
+    keeps_output: bool = False
 
     def __call__(self, recorder: Recorder, *inputs: Tensor | None) -> Tensor:
         return _Function.apply(recorder, self, *(tensor for tensor in inputs if tensor is not None))
@@ -39,12 +40,12 @@ class _Function(torch.autograd.Function):
         with recorder.kernel(fused.name, inputs[0].dtype, fused.flops, 2 * inputs[0].nbytes):
             output, kept = fused.output(), raw(fused.kept_bytes)
             raw(fused.forward_bytes)
-        ctx.save_for_backward(kept, *inputs)
+        ctx.save_for_backward(kept, output if fused.keeps_output else None, *inputs)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        fused, inputs = ctx.fused, ctx.saved_tensors[1:]
+        fused, inputs = ctx.fused, ctx.saved_tensors[2:]
         with ctx.recorder.kernel(
             f"{fused.name} backward", grad.dtype, fused.backward_flops or 2 * fused.flops, 3 * inputs[0].nbytes
         ):
