@@ -166,8 +166,8 @@ def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
         job = job.but(vram_mib=max(1, round(result.capacity_mib or 1)))
     answer, conf = estimator.estimate(job, detail=False), AllocConf.parse(job.alloc_conf)
     result.notes.append(
-        f"The job should need {answer.predicted.process_mib:,.0f} MiB on {answer.gpu.name}: "
-        f"{answer.verdict.words.lower()}."
+        f"The job should need {answer.predicted.process_mib:,.0f} of {answer.gpu.capacity_mib:,} MiB "
+        f"({answer.verdict.words.lower()}), with the kernels of {answer.gpu.name}; --gpu names another card."
     )
     wanted = (result.requested_mib or 0) * MIB
     if (

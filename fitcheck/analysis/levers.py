@@ -63,5 +63,11 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
         )
     elif not model.quantization and not job.four_bit:
         yield Lever("QLoRA", {"quant": "nf4", "double_quant": True}, "4-bit base weights; slower", False)
+        yield Lever(
+            "QLoRA with no fp32 upcast",
+            {"quant": "nf4", "double_quant": True, "kbit_prep": "none"},
+            "4-bit base weights; slower; no prepare_model_for_kbit_training",
+            False,
+        )
     if quantized and job.kbit_prep != "none" and not job.sharded:
         yield Lever("no fp32 upcast", {"kbit_prep": "none"}, "norms and head stay in 16 bits", False)

@@ -45,7 +45,7 @@ def recording(recorder: Recorder, model_modules: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def naming_failures(what: str) -> Iterator[None]:
+def naming_failures(what: str, way_out: str = "") -> Iterator[None]:
     """Whatever goes wrong inside the libraries becomes one line that names the operator or the module."""
     try:
         yield
@@ -54,7 +54,8 @@ def naming_failures(what: str) -> Iterator[None]:
     except Exception as error:
         operator, module = vars(error).get("fitcheck_operator"), vars(error).get("fitcheck_module")
         where = (f" at {operator}" if operator else "") + (f" in {module}" if module else "")
-        raise Unsupported(f"cannot trace {what}{where}: {type(error).__name__}: {first_line(error)}") from error
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Unsupported(f"cannot trace {what}{where}: {f'{way_out} ({cause})' if way_out else cause}") from error
 
 
 @contextmanager

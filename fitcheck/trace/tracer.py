@@ -62,7 +62,9 @@ def trace(
         gc.collect()  # The model of the trace before.
     # These treat some layers unlike others, or size buffers by the whole model.
     uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
-    with quiet(), naming_failures(model.id):
+    limit = model.context_length or job.seq_len
+    too_long = f"it takes at most {limit:,} tokens. Use --seq-len {limit}." if job.seq_len > limit else ""
+    with quiet(), naming_failures(model.id, too_long):
         machine = MetaMachine(Recorder(target, scopes), job, may_fold=fold and not uneven)
         try:
             return attempt(machine)

@@ -49,6 +49,14 @@ def test_the_catalogue_builds_the_models_that_the_published_configs_do():
         assert shapes(catalogue.look_up(name)) == shapes(find_model(str(SHARED / "models" / name))), name
 
 
+def test_the_catalogue_knows_each_context_that_transformers_does():
+    from fitcheck.workload.blueprint import Blueprint
+
+    for model in map(catalogue.look_up, catalogue.entries()):
+        completed = model.model_copy(update={"config": Blueprint(model, Job.of()).config.to_dict()})
+        assert model.context_length == completed.context_length, model.id
+
+
 def test_the_hugging_face_cache_comes_before_the_catalogue(tmp_path, monkeypatch):
     repo = tmp_path / "models--Qwen--Qwen3-8B"
     tiny.saved(repo / "snapshots" / "abc")
