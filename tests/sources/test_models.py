@@ -41,7 +41,8 @@ def test_the_catalogue_builds_the_models_that_the_published_configs_do():
 
     def shapes(model):
         built = skeleton(Blueprint(model, Job.of()))
-        return {name: value.shape for name, value in built.named_parameters()}, model.context_length
+        completed = model.model_copy(update={"config": built.config.to_dict()})
+        return {name: value.shape for name, value in built.named_parameters()}, completed.context_length
 
     published = [name for name in catalogue.entries() if (SHARED / "models" / name).is_dir()]
     assert len(published) >= 40
