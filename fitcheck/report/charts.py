@@ -58,7 +58,7 @@ def timeline(answer: Estimate) -> Figure:
             "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}",
         },
         {
-            "name": f"card's limit, {room:,.0f}",
+            "name": f"card less context, {room:,.0f}",
             "x": [0, steps[-1]],
             "y": [room, room],
             "mode": "lines",
