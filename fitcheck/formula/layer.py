@@ -14,6 +14,7 @@ class Layer:
         """Bytes of an activation: k-bit preparation upcasts the embeddings, and all that follows."""
         self.tokens = job.batch_size * job.seq_len
         self.masked = job.attn_impl == "sdpa" and model.window is not None and job.seq_len >= model.window
+        self.repeats_keys = self.masked or job.sdpa_backend == "efficient"
         self.attention = self._kernel(target)
         self.quadratic = self.attention in ("eager", "sdpa math")
         self.scores = job.batch_size * model.heads * job.seq_len**2 * self.quadratic
@@ -33,7 +34,7 @@ class Layer:
             and model.head_dim <= 128
             and (target.capability[0] in (9, 10) or job.sdpa_backend == "cudnn"),
             "flash": half and ampere and not self.masked,
-            "efficient": (model.heads == model.kv_heads or self.masked or job.sdpa_backend == "efficient")
+            "efficient": (model.heads == model.kv_heads or self.repeats_keys or target.efficient_gqa)
             and (ampere or not half or job.precision == "fp16"),
             "math": True,
         }
@@ -62,8 +63,8 @@ class Layer:
 
     @property
     def _before_attention(self) -> int:
-        """Up to the kernel's own inputs: q, and k and v, which all but the flash kernels get repeated."""
-        repeated = self.quadratic or self.masked or self.attention == "sdpa efficient"
+        """Up to the kernel's own inputs: q, and k and v, which are repeated unless the kernel shares them."""
+        repeated = self.quadratic or self.repeats_keys
         width = {"sdpa math": 4, "flash_attention_2": 2}.get(self.attention, self.width)
         qkv = width * (self.queries + 2 * (self.queries if repeated else self.keys))
         qk_norm = self._norm(self.queries + self.keys) * self.model.qk_norm

@@ -12,6 +12,8 @@ class Target(NamedTuple):
     capability: tuple[int, int] = (0, 0)
     workspace_bytes: int = 0
     """What the BLAS library takes from the allocator for each thread."""
+    efficient_gqa: bool = False
+    """SDPA's memory-efficient kernel takes grouped queries, as it does on NVIDIA's cards from torch 2.14."""
 
     @property
     def on_gpu(self) -> bool:
@@ -24,7 +26,8 @@ class Target(NamedTuple):
         major, minor = gpu.capability
         large = major == 9 or (major > 9 and torch_version >= (2, 12))
         # Only in generation 8 does the minor version decide which kernels there are.
-        return cls("cuda", (major, minor if major == 8 else 0), 32 * MIB if large else 8_519_680)
+        capability = (major, minor if major == 8 else 0)
+        return cls("cuda", capability, 32 * MIB if large else 8_519_680, torch_version >= (2, 14))
 
 
 CPU = Target("cpu")

@@ -1,5 +1,6 @@
 import json
 import re
+import subprocess
 
 import browser
 import pytest
@@ -9,8 +10,18 @@ from support import ROOT
 
 import fitcheck
 
-in_a_browser = pytest.mark.skipif(browser.PROGRAM is None, reason="needs Chromium or Chrome")
+in_a_browser = pytest.mark.usefixtures("working_browser")
 TRAP = "<img src=x onerror=\"document.body.dataset.owned='yes'\"></script><a href='x'>"
+
+
+@pytest.fixture(scope="module")
+def working_browser():
+    if browser.PROGRAM is None:
+        pytest.skip("needs Chromium or Chrome")
+    try:
+        browser.visit(ROOT / "LICENSE")
+    except subprocess.SubprocessError:
+        pytest.skip("the browser does not start here, as under a limit on address space")
 
 
 def rendered(page):

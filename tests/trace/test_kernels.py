@@ -5,6 +5,8 @@ import tiny
 import torch
 from support import estimate
 
+from fitcheck.sources.gpus import find_gpu
+from fitcheck.sources.places import torch_release
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.target import Target
@@ -21,7 +23,7 @@ LOGITS_MIB = 2048 * 128_000 * 4 / MIB
         ("a100-80", 2, {}, "flash"),
         ("h100", 2, {}, "cudnn"),
         ("t4", 4, {"precision": "fp16"}, "efficient"),
-        ("t4", 2, {"precision": "fp16"}, "math"),
+        ("t4", 2, {"precision": "fp16"}, "efficient" if torch_release() >= (2, 14) else "math"),
         ("t4", 4, {"precision": "bf16"}, "math"),
         ("a100-80", 4, {"precision": "fp32"}, "efficient"),
         ("a100-80", 2, {"padded": True}, "efficient"),
@@ -31,6 +33,12 @@ def test_sdpa_backend(gpu, kv_heads, options, backend):
     answer = estimate(tiny.model(num_key_value_heads=kv_heads), gpu=gpu, **options)
     assert answer.predicted.attention == f"sdpa {backend}"
     assert any("quadratic" in line for line in answer.warnings) == (backend == "math")
+
+
+@pytest.mark.parametrize(("release", "backend"), [((2, 13), "math"), ((2, 14), "efficient")])
+def test_grouped_queries_on_a_t4_follow_the_release_of_torch(release, backend):
+    query, key, t4 = torch.ones(2, 4, 8, 16).half(), torch.ones(2, 2, 8, 16).half(), Target.of(find_gpu("t4"), release)
+    assert choose_backend(t4, query, key, key, None, 0.0, True)[0] == backend
 
 
 @pytest.mark.parametrize(("batch", "heads", "gqa"), [(2, 4, False), (2, 1, False), (2, 1, True), (1, 4, False)])

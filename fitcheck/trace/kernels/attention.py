@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fitcheck.replay.allocator import round_up
+from fitcheck.sources.places import torch_release
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.target import Target
 from fitcheck.trace.recorder import Recorder
@@ -38,7 +39,8 @@ def obstacle(
         return None
     if query.ndim != 4 or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
         return "the inputs are not laid out as batch, head, token, feature"
-    if len(query) != len(key) or (query.shape[1] != key.shape[1] and not gqa):
+    broadcasts = gqa or (key.shape[1] == 1 and torch_release() >= (2, 14))
+    if len(query) != len(key) or (query.shape[1] != key.shape[1] and not broadcasts):
         return "it does not broadcast over heads or the batch"
     half, size, value_size = query.dtype != torch.float32, query.shape[-1], value.shape[-1]
     ampere = target.capability >= (8, 0)
@@ -48,7 +50,7 @@ def obstacle(
     if backend == "efficient":
         alignment = 8 if half and target.capability >= (7, 0) else 4 if ampere else 1
         obstacles = {
-            "it has no grouped-query attention": query.shape[1] != key.shape[1],
+            "it has no grouped-query attention": query.shape[1] != key.shape[1] and not target.efficient_gqa,
             "it needs Ampere for bf16": query.dtype == torch.bfloat16 and not ampere,
             f"it needs a head size divisible by {alignment}": size % alignment or value_size % alignment,
         }
@@ -140,8 +142,8 @@ class FusedAttention(torch.autograd.Function):
             else:
                 rows = round_up(length, 128)
                 held += [floats(batch, heads, rows), floats(batch, rows, heads, round_up(size, 32))]
-                if key.shape[1] != heads:  # Gradients for each query head, summed over the group afterwards.
-                    held += [it.new_empty(batch, it.shape[2], heads, it.shape[3]) for it in (key, value)]
+            if key.shape[1] != heads:  # Gradients for each query head, summed over the group afterwards.
+                held += [it.new_empty(batch, it.shape[2], heads, it.shape[3]) for it in (key, value)]
             del held
         return None, None, None, *grads, bias_grad
 
