@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -92,13 +92,17 @@ def main() -> None:
     arguments = sys.argv[1:]
     output.survive_any_encoding()
     if arguments[:1] and arguments[0] in _MAY_USE_THE_GPU:
-        sys.exit(run(arguments))
+        # A process group's threads can abort the interpreter's shutdown, and torchrun would then end every rank.
+        (_exit_at_once if "RANK" in os.environ else sys.exit)(run(arguments))
     # No library may start CUDA: the GPU may be busy with the very job in question.
     os.environ["FITCHECK_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Collecting cycles among the libraries' objects, and unloading them at exit, would take a third of the time.
     gc.disable()
-    code = run(arguments)
+    _exit_at_once(run(arguments))
+
+
+def _exit_at_once(code: int) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
