@@ -11,11 +11,8 @@ _READS_WHAT_IT_WRITES = ("aten.embedding", "aten.index", "aten.index_select", "a
 
 
 def flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    """By torch's own formulas, which count matmuls and convolutions."""
+    """By torch's own formulas, which count matmuls, convolutions and attention."""
     packet = op.overloadpacket
-    if str(packet) == "aten._grouped_mm":
-        rows, weights = args[:2]
-        return int(2 * rows.numel() * weights.shape[-1])
     if "flash_attention_for_cpu" in str(packet):  # Two matmuls forward and five backward; torch has no formula.
         backward = str(packet).endswith("backward")
         query, key = args[backward : backward + 2]
