@@ -18,7 +18,7 @@ _DOUBT = 0.05
 
 def by_formula(model: Model, job: Job, device: "Device") -> dict[str, Any]:
     """A formula cannot see the allocator. It allows for one stranded block of the largest activation; the band, two."""
-    form = closed_form(Decoder.of(model), job, device.target)
+    form = closed_form(Decoder.of(model), job, device.target(job))
     context = (device.calibration.context_mib or device.gpu.context) * MIB
     doubt = device.gpu.context_doubt_mib * MIB + _DOUBT * (form.peak_bytes - form.loaded_bytes)
     allocated = form.peak_bytes

@@ -95,7 +95,9 @@ def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) 
         compared.append(_compared(run, _as_measured(run.file.measured), baseline.file.measured))
         compared[-1].verdict_wrong = run.file.measured.oom is not None and baseline.file.measured.oom is None
         before, after = (
-            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | it.job.model_dump()
+            {"model": it.file.model_id, "device": it.file.gpu}
+            | it.file.versions
+            | it.job.model_dump(exclude={"torch_version"})  # The versions tell of that.
             for it in (baseline, run)
         )
         changed += [

@@ -177,7 +177,7 @@ def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
             "The request is one of the allocator's standard segments: any small tensor could have asked for it."
         )
         return
-    tape = get_tape(estimator.model, job, estimator.device(job).target, use_cache=estimator.use_cache)
+    tape = get_tape(estimator.model, job, estimator.device(job).target(job), use_cache=estimator.use_cache)
     tolerance = 0.00501 * (1024 if wanted >= 1024 * MIB else 1) * MIB
     distinct = Counter(breakdown.on_device(tape.allocations))
     matches = [it for it in distinct if abs(segment_size(round_up(it.nbytes, MIN_BLOCK), conf) - wanted) <= tolerance]

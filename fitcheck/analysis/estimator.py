@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fitcheck.analysis import caveats
 from fitcheck.sources import cache
 from fitcheck.sources.gpus import choose_gpu
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.places import modelled_release
 from fitcheck.sources.profiles import find_profile
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Estimate
@@ -15,6 +15,7 @@ from fitcheck.spec.gpu import Card, Gpu
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.profile import DeviceProfile, Profile
+from fitcheck.spec.release import release_name
 from fitcheck.spec.target import Target
 
 
@@ -29,9 +30,8 @@ class Device(NamedTuple):
     def calibration(self) -> DeviceProfile:
         return self.profile or DeviceProfile()
 
-    @property
-    def target(self) -> Target:
-        return Target.of(self.gpu, torch_release())
+    def target(self, job: Job) -> Target:
+        return Target.of(self.gpu, modelled_release(job.torch_version))
 
 
 @dataclass
@@ -73,6 +73,7 @@ class Estimator:
         return self.envelope(job, device, engine, figures)
 
     def envelope(self, job: Job, device: Device, engine: str, figures: dict[str, Any]) -> Estimate:
+        resolved = {"gpu": device.gpu.key, "torch_version": release_name(modelled_release(job.torch_version))}
         return Estimate.model_validate(
             figures
             | {
@@ -80,7 +81,7 @@ class Estimator:
                 "model_origin": self.model.origin,
                 "gpu": Card.of(device.gpu, device.chosen),
                 "engine": engine,
-                "job": job.model_copy(update={"gpu": device.gpu.key}),
+                "job": job.model_copy(update=resolved),
                 "headroom_mib": device.gpu.capacity_mib - figures["predicted"]["process_mib"],
                 "warnings": caveats.warnings(self.model, job, device.gpu) + figures.get("warnings", []),
                 "profile": self.profile_name if device.profile else None,

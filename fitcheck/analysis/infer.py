@@ -36,7 +36,8 @@ def infer(estimator: Estimator, serving: Serving) -> ServingEstimate:
 
 def _inventory(estimator: Estimator, job: Job) -> Inventory:
     # vLLM brings kernels of its own, so a checkpoint stays packed whatever transformers would do on this card.
-    job, target = job.but(batch_size=None, seq_len=None, gpu=None, vram_mib=None), Target("cuda", (9, 0))
+    target = Target("cuda", (9, 0))
+    job = job.but(batch_size=None, seq_len=None, gpu=None, vram_mib=None, torch_version=None)
     key = cache.key_of("inventory", estimator.model.config, job.model_dump())
     use_cache = estimator.use_cache and not job.trust_remote_code
     if use_cache and (stored := cache.read(key)):
@@ -82,6 +83,7 @@ def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device:
         "engine": "trace",
         "verdict": answer.verdict,
         "headroom_mib": answer.headroom_mib,
+        "resolved": {"torch_version": answer.job.torch_version},
         "predicted": ServingPrediction(
             weight_mib=weights,
             activation_mib=activations,

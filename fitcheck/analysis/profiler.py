@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fitcheck.analysis import attribution, caveats, partition, search
-from fitcheck.analysis.estimator import Device, Estimator
+from fitcheck.analysis.estimator import Estimator
 from fitcheck.analysis.step_time import Roofline, roofline, step_seconds
 from fitcheck.analysis.traced import from_tape
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
+from fitcheck.sources.places import torch_release
+from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate
@@ -22,7 +24,7 @@ from fitcheck.spec.target import CPU, Target
 if TYPE_CHECKING:
     from fitcheck.profiling.subject import Subject
 
-_APPLY_TO_ANY_MODEL = {"gpu", "vram_mib", "alloc_conf", "batch_size"}
+_APPLY_TO_ANY_MODEL = {"gpu", "vram_mib", "alloc_conf", "torch_version", "batch_size"}
 _ANY_CARD = Roofline(Rates(tflops={"fp32": 20, "fp16": 100, "bf16": 100}, bandwidth_gb_s=800, launch_us=20))
 """Where a card's rates are unknown, the solvers still need the blocks' times relative to each other."""
 
@@ -60,7 +62,7 @@ class Profiler:
         return tracing.trace_job(self.estimator.model, job, target, checkpointed)
 
     def profile(self) -> tuple[ModelProfile, Tape]:
-        settings, target = self.settings, self.device.target
+        settings, target = self.settings, self.device.target(self.job)
         caveats.refuse_what_the_card_cannot_run(self.job, self.device.gpu)
         tape = self.trace(self.job, target)
         if self.subject:
@@ -95,7 +97,7 @@ class Profiler:
                 return known
             if self.subject is None:
                 return self.estimator.estimate(job, detail=False)
-            return self._estimate(job, self.trace(job, self.device.target), detail=False)
+            return self._estimate(job, self.trace(job, self.device.target(job)), detail=False)
 
         return ask
 
@@ -117,7 +119,9 @@ class Profiler:
             if self.subject
             else timing.run_job(self.estimator.model, job, probe)
         )
-        tape = self.trace(job, Device(gpu).target if gpu else CPU)
+        installed = torch_release()  # The real run cannot follow --torch-version.
+        tape = self.trace(job, Target.of(gpu, installed) if gpu else CPU)
+        played = replay(tape, AllocConf(torch_version=installed)) if gpu else count_live_bytes(tape)
         known = self.estimator.profile.devices if self.estimator.profile else {}
         return RealRun(
             device=gpu.name if gpu else "cpu",
@@ -125,7 +129,7 @@ class Profiler:
             samples_per_second=job.batch_size * min(job.grad_accum, MOST_BATCHES_RUN) / timed.step_seconds,
             settled=timed.settled,
             peak_allocated_mib=timed.peak_bytes / MIB,
-            predicted_peak_mib=(replay(tape) if gpu else count_live_bytes(tape)).peak.peak_allocated / MIB,
+            predicted_peak_mib=played.peak.peak_allocated / MIB,
             predicted_step_seconds=step_seconds(
                 tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceProfile())
             ),

@@ -10,7 +10,8 @@ from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
 
-_NOT_IN_THE_TAPE = {"gpu", "vram_mib", "alloc_conf", "batch_size", "seq_len", "qlora", "flash_attn"}
+_NOT_IN_THE_TAPE = {"gpu", "vram_mib", "alloc_conf", "batch_size", "seq_len", "qlora", "flash_attn", "torch_version"}
+"""The release does shape a tape, but through the target."""
 Point = tuple[int, int]
 
 

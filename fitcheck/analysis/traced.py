@@ -27,9 +27,10 @@ def by_trace(estimator: "Estimator", job: Job, device: "Device", detail: bool) -
     if job.parallel == "device-map":  # The placement depends on the cards' size.
         job = job.model_copy(update={"vram_mib": int(device.gpu.capacity_mib - device.gpu.context)})
     settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate, "serving": estimator.serving}
-    tape = get_tape(estimator.model, job, device.target, **settings)
+    target = device.target(job)
+    tape = get_tape(estimator.model, job, target, **settings)
     reads_routing = tape.facts.get("reads_routing") and "device_map" not in tape.facts
-    skewed = get_tape(estimator.model, job, device.target, skewed=True, **settings) if reads_routing else None
+    skewed = get_tape(estimator.model, job, target, skewed=True, **settings) if reads_routing else None
     return from_tape(tape, job, device, detail, skewed)
 
 
@@ -43,7 +44,7 @@ def from_tape(
 ) -> dict[str, Any]:
     gpu, calibration = device.gpu, device.calibration
     margins = _margins(tape, job, device)
-    conf = AllocConf.parse(job.alloc_conf)
+    conf = AllocConf.parse(job.alloc_conf, device.target(job).torch_version)
     tapes = split_by_card(tape, tape.facts["device_map"]) if "device_map" in tape.facts else {0: tape}
     judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
     card = max(judged, key=lambda card: (_SEVERITY.index(judged[card].verdict), judged[card].reserved_bytes))

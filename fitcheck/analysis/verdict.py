@@ -58,7 +58,8 @@ def nccl_bytes(job: Job) -> tuple[float, float]:
 def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, worse: Tape | None = None) -> Judgement:
     """It fits if it completes with the doubt against it, and does not if it fails with the doubt in its favour.
 
-    The doubt includes the order in which the allocator breaks ties, and `worse`, a tape under a harsher assumption.
+    The figures follow the release that `conf` names. The doubt includes the other order of breaking ties, since the
+    driver's addresses are not certain, and `worse`, a tape under a harsher assumption.
     """
     outside, scale = margins.outside_bytes, 1 + margins.residual
     roomy = replay(tape, conf)
@@ -68,7 +69,8 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
         for share in (margins.doubt_against, margins.doubt_in_favour)
     )
     room = min(capacity_bytes - outside, (conf.memory_fraction or 1) * capacity_bytes)
-    variants = [(tape, True), *([(worse, False)] if worse else [])]
+    own_order = conf.oldest_first
+    variants = [(tape, not own_order), *([(worse, own_order)] if worse else [])]
     floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
 
     def outcome(verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
@@ -79,7 +81,7 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
             verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
         )
 
-    def under(limit: float, of: Tape = tape, oldest_first: bool = False) -> Replay:
+    def under(limit: float, of: Tape = tape, oldest_first: bool = own_order) -> Replay:
         return replay(of, conf, limit / scale, oldest_first)
 
     if roomy.peak.peak_allocated > room + grace:
@@ -96,7 +98,7 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     if floor + slack + margins.outside_doubt_bytes > capacity_bytes:  # The tensors alone leave less than the doubt.
         return outcome(Verdict.TIGHT, actual, [*replays, actual])
     cautious = []
-    for (of, order), unlimited in zip([(tape, False), *variants], replays, strict=True):
+    for (of, order), unlimited in zip([(tape, own_order), *variants], replays, strict=True):
         untouched = unlimited.highest_reserved * scale + slack <= room and not conf.gc_threshold
         cautious.append(unlimited if untouched else under(room - slack, of, order))
         if cautious[-1].failure:

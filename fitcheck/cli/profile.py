@@ -64,6 +64,6 @@ def profile(
     if chrome_trace:
         write_atomically(chrome_trace, report.chrome_trace(result, tape.ops, profiler.roofline.seconds))
     if snapshot:
-        write_atomically(snapshot, memory_snapshot(tape))
+        write_atomically(snapshot, memory_snapshot(tape, profiler.device.target(profiler.job).torch_version))
     output.answer(result, lambda answer: report.show(answer, explain), as_json, html)
     return 1 if result.checkpointing and result.checkpointing.blocks is None else result.verdict.exit_code

@@ -10,6 +10,7 @@ _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _MODELLED = {
     "gpu",
     "vram_mib",
+    "torch_version",
     "batch_size",
     "seq_len",
     "precision",

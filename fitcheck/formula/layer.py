@@ -32,7 +32,7 @@ class Layer:
             "cudnn": half
             and ampere
             and model.head_dim <= 128
-            and (target.capability[0] in (9, 10) or job.sdpa_backend == "cudnn"),
+            and (target.prefers_cudnn or job.sdpa_backend == "cudnn"),
             "flash": half and ampere and not self.masked,
             "efficient": (model.heads == model.kv_heads or self.repeats_keys or target.efficient_gqa)
             and (ampere or not half or job.precision == "fp16"),

@@ -31,16 +31,19 @@ def segment_size(size: int, conf: AllocConf) -> int:
 class Allocator:
     """Best fit over cached segments.
 
-    Among equal free blocks the lowest address wins, and the driver hands out descending addresses, so the newest
-    segment wins. `oldest_first` selects the other order that torch's source describes.
+    Among equal free blocks, up to torch 2.12 the lowest address wins. The driver hands out descending addresses, so
+    that is the newest segment. From 2.13 the oldest segment wins, which ascending addresses stand for here.
+    `oldest_first` overrides the order of the release.
     """
 
-    def __init__(self, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool = False):
+    def __init__(
+        self, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool | None = None
+    ) -> None:
         self.conf = conf or AllocConf()
         self.limit_bytes = limit_bytes
         self.allocated = self.reserved = self.requested = self.retries = 0
         self.pools: dict[tuple[int, bool], Pool] = {}
-        self._oldest_first = oldest_first
+        self._oldest_first = self.conf.oldest_first if oldest_first is None else oldest_first
         self._cursor = 1 << (ADDRESS_BITS - 1)
 
     def malloc(self, nbytes: int, stream: int = 0) -> Block:

@@ -79,7 +79,7 @@ class _Counter(Allocator):
 
 
 def replay(
-    tape: Tape, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool = False
+    tape: Tape, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool | None = None
 ) -> Replay:
     """Run the tape to its end, or to the first request that a card of `limit_bytes` cannot serve."""
     kind = ExpandableAllocator if conf and conf.expandable_segments else Allocator

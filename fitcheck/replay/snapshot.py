@@ -6,15 +6,17 @@ from typing import Any
 from fitcheck.replay.allocator import Allocator
 from fitcheck.replay.blocks import Block, Pool
 from fitcheck.replay.tape import Allocation, Tape
+from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.release import USUAL, Release
 
-_TOP_ADDRESS = 0x7F00_0000_0000
+_FIRST_ADDRESS = 0x7F00_0000_0000
 """The viewer is JavaScript, whose numbers must stay below 2**53."""
 
 
 class _Observed(Allocator):
-    def __init__(self) -> None:
-        super().__init__()
-        self._cursor = _TOP_ADDRESS
+    def __init__(self, torch_version: Release) -> None:
+        super().__init__(AllocConf(torch_version=torch_version))
+        self._cursor = _FIRST_ADDRESS
         self.segments: list[Block] = []
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
@@ -23,8 +25,8 @@ class _Observed(Allocator):
         return block
 
 
-def memory_snapshot(tape: Tape) -> bytes:
-    allocator, trace = _Observed(), []
+def memory_snapshot(tape: Tape, torch_version: Release = USUAL) -> bytes:
+    allocator, trace = _Observed(torch_version), []
     blocks: dict[int, Block] = {}
     segments: list[dict[str, Any]] = []
     for time, event in enumerate(tape.events):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path, user_config_path
 
+from fitcheck.spec.release import Release, nearest_modelled, parse_release
 from fitcheck.spec.version import __version__
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl")
@@ -44,3 +45,8 @@ def release(version: str) -> tuple[int, ...]:
 
 def torch_release() -> tuple[int, ...]:
     return release(library_versions().get("torch", "2.13"))
+
+
+def modelled_release(torch_version: str | None) -> Release:
+    """The release that `--torch-version` names, else the installed one."""
+    return nearest_modelled(torch_release()) if torch_version is None else parse_release(torch_version)

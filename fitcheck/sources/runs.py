@@ -11,14 +11,18 @@ from pydantic import ValidationError
 from fitcheck.sources.files import json_values, read_text
 from fitcheck.sources.gpus import match_gpu
 from fitcheck.sources.models import check_config, find_model
+from fitcheck.sources.places import release
 from fitcheck.spec.errors import FitcheckError, describe_invalid
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
+from fitcheck.spec.release import nearest_modelled, release_name
 from fitcheck.spec.run import RunFile
 
 MOST_FILES = 100_000
 _LIMIT_MIB = 64
+_UNNAMED_RELEASE = (2, 12)
+"""The last whose allocator breaks ties by address, as it does in the T4 runs whose files name no release."""
 
 
 class Run(NamedTuple):
@@ -27,7 +31,10 @@ class Run(NamedTuple):
 
     @property
     def job(self) -> Job:
-        return self.file.job or _job_of_older_file(self.file.run)
+        """With the release of torch that ran it."""
+        job = self.file.job or _job_of_older_file(self.file.run)
+        ran_on = release(self.file.versions.get("torch") or job.torch_version or "") or _UNNAMED_RELEASE
+        return job.model_copy(update={"torch_version": release_name(nearest_modelled(ran_on))})
 
     def model(self) -> Model:
         if self.file.full_config is None:

@@ -1,4 +1,4 @@
-"""The settings of PYTORCH_ALLOC_CONF that change what the allocator does."""
+"""The settings of PYTORCH_ALLOC_CONF that change what the allocator does, and the release that reads them."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fitcheck.spec.errors import did_you_mean
+from fitcheck.spec.release import USUAL, Release
 
 MIB = 1 << 20
 _SIZES = {
@@ -28,9 +29,15 @@ class AllocConf:
     memory_fraction: float | None = None
     divisions: tuple[tuple[float, int], ...] = ()
     """Pairs of (sizes below this many bytes, divisions of a power of two), ascending."""
+    torch_version: Release = USUAL
+
+    @property
+    def oldest_first(self) -> bool:
+        """Whether the oldest segment wins among equal free blocks. Before 2.13, the lowest address does."""
+        return self.torch_version >= (2, 13)
 
     @classmethod
-    def parse(cls, text: str) -> "AllocConf":
+    def parse(cls, text: str, torch_version: Release = USUAL) -> "AllocConf":
         """Read `key:value,key:value`. Raises ValueError with the cause and the fix."""
         found: dict[str, Any] = {}
         text = re.sub(r"^pytorch_\w*alloc_conf=", "", "".join(text.lower().split())).strip("\"'")
@@ -50,7 +57,7 @@ class AllocConf:
                 raise ValueError(f"--alloc-conf: {value!r} is no value for {key}. Write it as in PYTORCH_ALLOC_CONF.")
             elif key != "backend" and not key.startswith(_WITHOUT_EFFECT):
                 raise ValueError(f"--alloc-conf has no setting {key!r}; write key:value.{did_you_mean(key, _KEYS)}")
-        conf = cls(**found)
+        conf = cls(**found, torch_version=torch_version)
         if conf.large_segment_bytes <= 10 * MIB:
             raise ValueError("--alloc-conf: large_segment_size_mb must be above 10.")
         if conf.max_split_bytes < conf.large_segment_bytes:

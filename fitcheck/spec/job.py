@@ -8,6 +8,7 @@ from pydantic import model_validator
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import Options, option
 from fitcheck.spec.errors import flag
+from fitcheck.spec.release import parse_release
 
 MAX_BATCH = 1 << 16
 MAX_SEQ_LEN = 1 << 24
@@ -44,6 +45,9 @@ class Job(Options):
     gpu: str | None = option(None, CARD, "A key, short form or device name. Default: the local GPU, else rtx-4090.")
     vram_mib: int | None = option(None, CARD, "Override the card's capacity.", ge=1, le=1 << 24)
     alloc_conf: str = option("", CARD, "Allocator settings, as in PYTORCH_ALLOC_CONF.", max_length=1000)
+    torch_version: str | None = option(
+        None, CARD, "The release whose allocator and choice of attention kernel are modelled. Default: the installed."
+    )
 
     batch_size: int = option(1, BATCH, "Sequences on each GPU, before accumulation.", ge=1, le=MAX_BATCH)
     seq_len: int = option(2048, BATCH, "Tokens in the longest sequence.", ge=1, le=MAX_SEQ_LEN)
@@ -152,6 +156,8 @@ class Job(Options):
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         AllocConf.parse(self.alloc_conf)
+        if self.torch_version is not None:
+            parse_release(self.torch_version)
         lora_option = next(
             (flag(name) for name in LORA_OPTIONS if getattr(self, name) != Job.model_fields[name].default), None
         )

@@ -30,6 +30,7 @@ class Serving(Options):
     runtime: Literal["transformers", "vllm"] = option("transformers", "Runtime", "What serves the model.")
     gpu: str | None = _as_in_job("gpu")
     vram_mib: int | None = _as_in_job("vram_mib")
+    torch_version: str | None = _as_in_job("torch_version")
     batch_size: int = option(1, "Batch", "Requests at once.", ge=1, le=1 << 16)
     seq_len: int = option(2048, "Batch", "Tokens of each request, prompt and answer together.", ge=1, le=MAX_SEQ_LEN)
     precision: Precision = _as_in_job("precision")
@@ -56,6 +57,8 @@ class Serving(Options):
         stray = [name for name in _VLLM_ONLY if getattr(self, name) != Serving.model_fields[name].default]
         if stray and self.runtime != "vllm":
             raise ValueError(f"{flag(stray[0])} is an option of vLLM. Add --runtime vllm.")
+        if self.torch_version is not None and self.runtime == "vllm":
+            raise ValueError("vLLM brings its own torch and its own kernels. Drop --torch-version.")
         return self
 
     def job(self) -> Job:

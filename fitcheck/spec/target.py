@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fitcheck.spec.base import MIB
 from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.release import USUAL, Release
 
 
 class Target(NamedTuple):
@@ -12,22 +13,33 @@ class Target(NamedTuple):
     capability: tuple[int, int] = (0, 0)
     workspace_bytes: int = 0
     """What the BLAS library takes from the allocator for each thread."""
-    efficient_gqa: bool = False
-    """SDPA's memory-efficient kernel takes grouped queries, as it does on NVIDIA's cards from torch 2.14."""
+    torch_version: Release = USUAL
+    """The release whose kernels are modelled. It need not be the one that runs the trace."""
 
     @property
     def on_gpu(self) -> bool:
         return self.kind != "cpu"
 
+    @property
+    def efficient_gqa(self) -> bool:
+        """Whether SDPA's memory-efficient kernel takes grouped queries."""
+        return self.kind == "cuda" and self.torch_version >= (2, 14)
+
+    @property
+    def prefers_cudnn(self) -> bool:
+        """Whether SDPA tries cuDNN first, as it does on Hopper and the B200."""
+        return self.kind == "cuda" and self.capability[0] in (9, 10) and self.torch_version >= (2, 9)
+
     @classmethod
-    def of(cls, gpu: Gpu, torch_version: tuple[int, ...] = (2, 13)) -> "Target":
+    def of(cls, gpu: Gpu, torch_version: Release = USUAL) -> "Target":
         if gpu.rocm:
-            return cls("rocm", gpu.capability, ((128 if gpu.compute_capability == "gfx950" else 32) + 76) * MIB)
+            hipblas_mib = 128 if gpu.compute_capability == "gfx950" else 32
+            return cls("rocm", gpu.capability, (hipblas_mib + 76) * MIB, torch_version)
         major, minor = gpu.capability
         large = major == 9 or (major > 9 and torch_version >= (2, 12))
         # Only in generation 8 does the minor version decide which kernels there are.
         capability = (major, minor if major == 8 else 0)
-        return cls("cuda", capability, 32 * MIB if large else 8_519_680, torch_version >= (2, 14))
+        return cls("cuda", capability, 32 * MIB if large else 8_519_680, torch_version)
 
 
 CPU = Target("cpu")

@@ -5,7 +5,7 @@ from support import estimate
 
 from fitcheck.sources.models import find_model
 
-T4 = {"gpu": "t4", "precision": "fp16", "grad_checkpoint": True, "seq_len": 1024}
+T4 = {"gpu": "t4", "precision": "fp16", "grad_checkpoint": True, "seq_len": 1024, "torch_version": "2.10"}
 
 
 # Measured on a Tesla T4 by Anas Bouzid (fitcheck-llm, MIT): MiB at the forward, backward and optimizer peaks, and

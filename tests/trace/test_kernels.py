@@ -46,7 +46,8 @@ def test_broadcast_keys_fall_to_math_as_in_torch(batch, heads, gqa):
     """The CPU and CUDA share this check."""
     query, key = torch.ones(2, 4, 8, 16).half(), torch.ones(batch, heads, 8, 16).half()
     expected = ["math", "flash"][torch._fused_sdp_choice(query, key, key, enable_gqa=gqa)]
-    assert choose_backend(Target("cuda", (8, 0)), query, key, key, None, 0.0, gqa)[0] == expected
+    ampere = Target.of(find_gpu("a100-80"), torch_release())
+    assert choose_backend(ampere, query, key, key, None, 0.0, gqa)[0] == expected
 
 
 @pytest.mark.parametrize(("attention", "growth"), [("eager", 4), ("sdpa", 2), ("flash_attention_2", 2)])

@@ -39,7 +39,8 @@ def obstacle(
         return None
     if query.ndim != 4 or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
         return "the inputs are not laid out as batch, head, token, feature"
-    broadcasts = gqa or (key.shape[1] == 1 and torch_release() >= (2, 14))
+    release = target.torch_version if target.on_gpu else torch_release()  # On the CPU, the real kernel is called.
+    broadcasts = gqa or (key.shape[1] == 1 and release >= (2, 14))
     if len(query) != len(key) or (query.shape[1] != key.shape[1] and not broadcasts):
         return "it does not broadcast over heads or the batch"
     half, size, value_size = query.dtype != torch.float32, query.shape[-1], value.shape[-1]
@@ -77,7 +78,7 @@ def obstacle(
 
 def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
     """The first enabled backend that can run, and why the earlier ones could not. Hopper and B200 try cuDNN first."""
-    prefers_cudnn = target.kind == "cuda" and target.capability[0] in (9, 10)
+    prefers_cudnn = target.prefers_cudnn
     order = ("cudnn", "flash", "efficient", "math") if prefers_cudnn else ("flash", "efficient", "math", "cudnn")
     reasons: dict[str, str] = {}
     for backend in (backend for backend in order if _ENABLED[backend]()):
