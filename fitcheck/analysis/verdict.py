@@ -1,5 +1,6 @@
 """The verdict and the band, from replays under the card's real capacity."""
 
+import math
 from typing import NamedTuple
 
 from fitcheck.replay.player import Replay, replay
@@ -63,12 +64,14 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     """
     outside, scale = margins.outside_bytes, 1 + margins.residual
     roomy = replay(tape, conf)
-    weights = sum(it.nbytes for it in tape.live_at(tape.positions("loaded")[0]) if it.stream >= 0)
+    loaded = min(tape.positions("loaded"), default=0)
+    weights = sum(it.nbytes for it in tape.live_at(loaded) if it.stream >= 0)
     slack, grace = (
         margins.outside_doubt_bytes + share * max(0, roomy.peak_reserved - weights)
         for share in (margins.doubt_against, margins.doubt_in_favour)
     )
-    room = min(capacity_bytes - outside, (conf.memory_fraction or 1) * capacity_bytes)
+    free, allowed = capacity_bytes - outside, conf.allowed_bytes(capacity_bytes)
+    room = min(free, allowed)
     own_order = conf.oldest_first
     variants = [(tape, not own_order), *([(worse, own_order)] if worse else [])]
     floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
@@ -81,17 +84,21 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
             verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
         )
 
-    def under(limit: float, of: Tape = tape, oldest_first: bool = own_order) -> Replay:
-        return replay(of, conf, limit / scale, oldest_first)
+    def under(extra_bytes: float, of: Tape = tape, oldest_first: bool = own_order) -> Replay:
+        return replay(of, conf, (free + extra_bytes) / scale, oldest_first, (allowed + extra_bytes) / scale)
+
+    def untouched(unlimited: Replay, doubt_bytes: float) -> bool:
+        """Whether the limits would change nothing. A memory fraction can act before it is reached."""
+        return allowed == math.inf and unlimited.highest_reserved * scale + doubt_bytes <= room
 
     if roomy.peak.peak_allocated > room + grace:
         return outcome(Verdict.OOM, roomy, [roomy])
     replays = [roomy, *(replay(of, conf, oldest_first=order) for of, order in variants)]
-    if max(it.highest_reserved for it in replays) * scale + slack <= room and not conf.gc_threshold:
+    if all(untouched(it, slack) for it in replays):
         return outcome(Verdict.FITS, roomy, replays)
-    actual = roomy if roomy.highest_reserved * scale <= room and not conf.gc_threshold else under(room)
+    actual = roomy if untouched(roomy, 0) else under(0)
     if actual.failure:
-        generous = under(room + grace)
+        generous = under(grace)
         if generous.failure:
             return outcome(Verdict.OOM, roomy, [roomy])
         return outcome(Verdict.TIGHT, roomy, [*replays, generous])
@@ -99,8 +106,7 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
         return outcome(Verdict.TIGHT, actual, [*replays, actual])
     cautious = []
     for (of, order), unlimited in zip([(tape, own_order), *variants], replays, strict=True):
-        untouched = unlimited.highest_reserved * scale + slack <= room and not conf.gc_threshold
-        cautious.append(unlimited if untouched else under(room - slack, of, order))
+        cautious.append(unlimited if untouched(unlimited, slack) else under(-slack, of, order))
         if cautious[-1].failure:
             return outcome(Verdict.TIGHT, actual, [*replays, actual])
     return outcome(Verdict.FITS, actual, cautious)

@@ -37,25 +37,33 @@ class Allocator:
     """
 
     def __init__(
-        self, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool | None = None
+        self,
+        conf: AllocConf | None = None,
+        limit_bytes: float = math.inf,
+        oldest_first: bool | None = None,
+        allowed_bytes: float = math.inf,
     ) -> None:
         self.conf = conf or AllocConf()
         self.limit_bytes = limit_bytes
+        """What the driver has to give."""
+        self.allowed_bytes = allowed_bytes
+        """What per_process_memory_fraction lets the allocator ask for."""
         self.allocated = self.reserved = self.requested = self.retries = 0
         self.pools: dict[tuple[int, bool], Pool] = {}
         self._oldest_first = self.conf.oldest_first if oldest_first is None else oldest_first
+        self._searches = 0
+        """Large requests so far, on any stream: the clock by which the collector ages a free segment."""
         self._cursor = 1 << (ADDRESS_BITS - 1)
 
     def malloc(self, nbytes: int, stream: int = 0) -> Block:
         size = self._round(nbytes) if self.conf.divisions else (nbytes + 511) & ~511 or MIN_BLOCK
         small = size <= SMALL_REQUEST
         pool = self.pools.get((stream, small)) or self.pools.setdefault((stream, small), Pool(small))
-        pool.searches += 1
+        if not small:
+            self._searches += 1
         block = self._cached(pool, size) or self._fresh(pool, size)
         if self._splits(block, size):
-            rest = block.split(size)
-            rest.freed_at = pool.searches
-            pool.add(rest)
+            pool.add(block.split(size))
         block.free, block.requested = False, nbytes
         self.allocated += block.size
         self.requested += nbytes
@@ -65,7 +73,7 @@ class Allocator:
         self.allocated -= block.size
         self.requested -= block.requested
         block.free = True
-        block.pool.put_back(block)
+        block.pool.put_back(block).freed_at = self._searches
 
     def empty_cache(self) -> None:
         """Give every entirely free segment back to the driver."""
@@ -75,7 +83,7 @@ class Allocator:
                     self._release(block)
 
     def _round(self, nbytes: int) -> int:
-        divisions = next((count for below, count in self.conf.divisions if nbytes < below), 0)
+        divisions = self.conf.divisions_at(nbytes)
         if divisions > 1 and nbytes > MIN_BLOCK * divisions:
             return round_up(nbytes, (1 << nbytes.bit_length() - 1) // divisions)
         return max(MIN_BLOCK, round_up(nbytes, MIN_BLOCK))
@@ -97,16 +105,22 @@ class Allocator:
 
     def _fresh(self, pool: Pool, size: int) -> Block:
         self._collect_garbage()
-        block = self._grow(pool, size)
+        block = self._grow_if_allowed(pool, size)
         if block is None and self._release_oversize(pool, size):
-            block = self._grow(pool, size)
+            block = self._grow_if_allowed(pool, size)
         if block is None:
             self.retries += 1
             self.empty_cache()
-            block = self._grow(pool, size)
+            block = self._grow_if_allowed(pool, size)
         if block is None:
             raise OutOfMemory(segment_size(size, self.conf))
         return block
+
+    def _grow_if_allowed(self, pool: Pool, size: int) -> Block | None:
+        """The fraction is checked against a whole new segment, even where expanding one would map less."""
+        if self.reserved + segment_size(size, self.conf) > self.allowed_bytes:
+            return None
+        return self._grow(pool, size)
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
         size = segment_size(size, self.conf)
@@ -138,11 +152,11 @@ class Allocator:
 
     def _collect_garbage(self) -> None:
         """Past the threshold, release the idle large segments of at least average age, pass after pass."""
-        if not (self.conf.gc_threshold and self.conf.memory_fraction):
+        if not self.conf.gc_threshold:
             return
-        while self.reserved > self.conf.gc_threshold * self.limit_bytes:
+        while self.reserved > self.conf.gc_threshold * self.allowed_bytes:
             ages = {
-                block: pool.searches - block.freed_at
+                block: self._searches - block.freed_at
                 for pool in self.pools.values()
                 for block in pool.blocks.values()
                 if not pool.small and block.whole_segment

@@ -45,7 +45,6 @@ class Pool:
         self.small = small
         self.keys: list[int] = []
         self.blocks: dict[int, Block] = {}
-        self.searches = 0
         self.head: Block | None = None
         """With expandable segments, the start of the pool's one address range."""
 
@@ -80,6 +79,5 @@ class Pool:
             before.absorb(block)
             block = before
         if mapped:
-            block.freed_at = self.searches
             self.add(block)
         return block

@@ -45,9 +45,9 @@ class Replay:
 
     @property
     def steady(self) -> list[Span]:
-        """What a measurement covers: the steps after the warm-up."""
+        """What a measurement covers: the steps after the warm-up. Of a tape that marks no phases, all of it."""
         last = max((span.step for span in self.spans), default=0)
-        return [span for span in self.spans if span.step >= min(2, last) and span.phase in STEP_PHASES]
+        return [span for span in self.spans if span.step >= min(2, last) and span.phase in STEP_PHASES] or self.spans
 
     @property
     def peak(self) -> Span:
@@ -78,12 +78,25 @@ class _Counter(Allocator):
         self.allocated -= block.size
 
 
-def replay(
-    tape: Tape, conf: AllocConf | None = None, limit_bytes: float = math.inf, oldest_first: bool | None = None
-) -> Replay:
-    """Run the tape to its end, or to the first request that a card of `limit_bytes` cannot serve."""
+def allocator_for(
+    conf: AllocConf | None = None,
+    limit_bytes: float = math.inf,
+    oldest_first: bool | None = None,
+    allowed_bytes: float = math.inf,
+) -> Allocator:
     kind = ExpandableAllocator if conf and conf.expandable_segments else Allocator
-    return play(tape, kind(conf, limit_bytes, oldest_first))
+    return kind(conf, limit_bytes, oldest_first, allowed_bytes)
+
+
+def replay(
+    tape: Tape,
+    conf: AllocConf | None = None,
+    limit_bytes: float = math.inf,
+    oldest_first: bool | None = None,
+    allowed_bytes: float = math.inf,
+) -> Replay:
+    """Run the tape to its end, or to the first request that the card or the memory fraction refuses."""
+    return play(tape, allocator_for(conf, limit_bytes, oldest_first, allowed_bytes))
 
 
 def count_live_bytes(tape: Tape) -> Replay:

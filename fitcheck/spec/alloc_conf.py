@@ -17,6 +17,8 @@ _SIZES = {
 _FRACTIONS = {"garbage_collection_threshold": "gc_threshold", "per_process_memory_fraction": "memory_fraction"}
 _WITHOUT_EFFECT = ("pinned_", "release_lock_on_cudamalloc", "graph_capture_record_stream_reuse")
 _KEYS = [*_SIZES, *_FRACTIONS, "expandable_segments", "roundup_power2_divisions", "backend"]
+_INTERVALS = 16
+"""torch keeps a count of divisions for each power of two from 1 MiB to 32 GiB."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,23 @@ class AllocConf:
     large_segment_bytes: int = 20 * MIB
     gc_threshold: float = 0.0
     memory_fraction: float | None = None
-    divisions: tuple[tuple[float, int], ...] = ()
-    """Pairs of (sizes below this many bytes, divisions of a power of two), ascending."""
+    divisions: tuple[int, ...] = ()
+    """Into how many steps each interval between two powers of two is divided."""
     torch_version: Release = USUAL
 
     @property
     def oldest_first(self) -> bool:
         """Whether the oldest segment wins among equal free blocks. Before 2.13, the lowest address does."""
         return self.torch_version >= (2, 13)
+
+    def divisions_at(self, nbytes: int) -> int:
+        return self.divisions[_interval(nbytes)] if self.divisions else 0
+
+    def allowed_bytes(self, capacity_bytes: float) -> float:
+        """The fraction is of the whole card, context included. From torch 2.10, a fraction of 1 is none at all."""
+        if self.memory_fraction is None or (self.memory_fraction == 1 and self.torch_version >= (2, 10)):
+            return math.inf
+        return round(self.memory_fraction * capacity_bytes)
 
     @classmethod
     def parse(cls, text: str, torch_version: Release = USUAL) -> "AllocConf":
@@ -50,26 +61,56 @@ class AllocConf:
             elif key == "expandable_segments" and value in ("true", "false"):
                 found[key] = value == "true"
             elif key == "roundup_power2_divisions":
-                found["divisions"] = _divisions(value)
+                found["divisions"] = _divisions(value, torch_version)
             elif key == "backend" and value != "native":
                 raise ValueError("--alloc-conf: only backend:native is modelled. Drop the backend.")
             elif key in _KEYS and key != "backend":
                 raise ValueError(f"--alloc-conf: {value!r} is no value for {key}. Write it as in PYTORCH_ALLOC_CONF.")
             elif key != "backend" and not key.startswith(_WITHOUT_EFFECT):
                 raise ValueError(f"--alloc-conf has no setting {key!r}; write key:value.{did_you_mean(key, _KEYS)}")
+        if "large_segment_bytes" in found:
+            found.setdefault("max_non_split_rounding_bytes", found["large_segment_bytes"])
         conf = cls(**found, torch_version=torch_version)
         if conf.large_segment_bytes <= 10 * MIB:
             raise ValueError("--alloc-conf: large_segment_size_mb must be above 10.")
-        if conf.max_split_bytes < conf.large_segment_bytes:
-            raise ValueError(f"--alloc-conf: max_split_size_mb must be at least {conf.large_segment_bytes // MIB}.")
+        for key in ("max_split_size_mb", "max_non_split_rounding_mb"):
+            if getattr(conf, _SIZES[key]) < conf.large_segment_bytes:
+                raise ValueError(f"--alloc-conf: {key} must be at least {conf.large_segment_bytes // MIB}.")
+        if conf.gc_threshold == 1:
+            raise ValueError("--alloc-conf: garbage_collection_threshold must be below 1.")
         return conf
 
 
-def _divisions(value: str) -> tuple[tuple[float, int], ...]:
-    """One count, or `[256:1,512:2,>:4]`: a count for the sizes up to each power-of-two interval, in MiB."""
-    pairs = [item.rpartition(":") for item in value.strip("[]").split(",")]
-    if not all(re.fullmatch(r"(>:|[0-9]{1,9}:)?[0-9]{1,9}", "".join(pair)) for pair in pairs) or any(
-        int(count) & (int(count) - 1) for _, _, count in pairs
-    ):
-        raise ValueError("--alloc-conf: roundup_power2_divisions takes a power of two, or a list like [256:1,>:4].")
-    return tuple(sorted((2 * int(edge) * MIB if edge.isdigit() else math.inf, int(n)) for edge, _, n in pairs))
+def _divisions(value: str, torch_version: Release) -> tuple[int, ...]:
+    """One count for all sizes, or a list such as `[256:1,512:2,>:4]`.
+
+    An entry sets the interval that begins at its size in MiB, and the first entry all below it too. An interval that
+    the list skips is not rounded. `>` sets all above the entry before it, and up to torch 2.9 that entry too.
+    """
+    if _is_power_of_two(value):
+        return (int(value),) * _INTERVALS
+    counts, last, first_entry = [0] * _INTERVALS, 0, True
+    for entry in value.removeprefix("[").removesuffix("]").split(","):
+        edge, _, count = entry.partition(":")
+        if not (edge == ">" or _is_power_of_two(edge)) or not (count == "0" or _is_power_of_two(count)):
+            raise ValueError(
+                "--alloc-conf: roundup_power2_divisions takes a power of two, or a list of them like [256:1,>:4]."
+            )
+        if edge == ">":
+            intervals = range(last + 1 if torch_version >= (2, 10) else last, _INTERVALS)
+        else:
+            last = _interval(int(edge) * MIB)
+            intervals = range(0 if first_entry else last, last + 1)
+            first_entry = False
+        for interval in intervals:
+            counts[interval] = int(count)
+    return tuple(counts)
+
+
+def _interval(nbytes: int) -> int:
+    """0 below 2 MiB, 1 below 4 MiB, and so on. The last interval has no end."""
+    return min(max(0, nbytes.bit_length() - MIB.bit_length()), _INTERVALS - 1)
+
+
+def _is_power_of_two(text: str) -> bool:
+    return bool(re.fullmatch("[0-9]{1,9}", text)) and int(text).bit_count() == 1

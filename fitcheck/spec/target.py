@@ -27,8 +27,11 @@ class Target(NamedTuple):
 
     @property
     def prefers_cudnn(self) -> bool:
-        """Whether SDPA tries cuDNN first, as it does on Hopper and the B200."""
-        return self.kind == "cuda" and self.capability[0] in (9, 10) and self.torch_version >= (2, 9)
+        """Whether SDPA tries cuDNN first, as it does on Hopper and the B200.
+
+        torch asks for a recent cuDNN, and 2.11 is the first release whose build on PyPI has one.
+        """
+        return self.kind == "cuda" and self.capability[0] in (9, 10) and self.torch_version >= (2, 11)
 
     @classmethod
     def of(cls, gpu: Gpu, torch_version: Release = USUAL) -> "Target":

@@ -34,6 +34,25 @@ def test_fragmentation_alone_can_be_what_does_not_fit():
     assert [judge(pinned, conf, 1000 * MIB, Margins(0, 0, 0, 0)).verdict for conf in confs] == ["oom", "fits"]
 
 
+def test_a_tape_needs_no_marks():
+    judged = judge(Tape([Allocation(600 * MIB)], [0]), AllocConf(), 1000 * MIB, Margins(0, 0, 0, 0))
+    assert (judged.verdict, judged.reserved_bytes) == ("fits", 600 * MIB)
+
+
+@pytest.mark.parametrize(("release", "reserved"), [((2, 12), 200), ((2, 13), 300)])
+def test_the_figure_follows_the_release_and_the_band_keeps_both_orders(release, reserved):
+    """The 20 MiB goes into one of two equal holes. Only if it spares the older segment is that whole for the last."""
+    ties = tape([100, 100, 50, 50, 50, 50, 20, 100], [0, 1, ~0, 2, 3, ~1, 4, 5, ~3, ~5, 6, ~2, 7])
+    judged = judge(ties, AllocConf(torch_version=release), 1000 * MIB, Margins(0, 0, 0, 0))
+    assert (judged.low_bytes, judged.reserved_bytes, judged.high_bytes) == (200 * MIB, reserved * MIB, 300 * MIB)
+
+
+@pytest.mark.parametrize(("sizes", "verdict"), [([480], "fits"), ([470, 25], "oom")])
+def test_a_memory_fraction_counts_a_whole_segment_even_if_less_is_mapped(sizes, verdict):
+    conf = AllocConf.parse("per_process_memory_fraction:0.5,expandable_segments:True")
+    assert judge(tape(sizes, list(range(len(sizes)))), conf, 1000 * MIB, Margins(0, 0, 0, 0)).verdict == verdict
+
+
 @given(st.integers(1, 6000))
 def test_on_any_card_the_figures_agree_with_the_verdict(capacity):
     answer = estimate(MODEL, seq_len=2048, vram_mib=capacity)

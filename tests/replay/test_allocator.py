@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitcheck.replay.allocator import Allocator, OutOfMemory
-from fitcheck.replay.expandable import ExpandableAllocator
+from fitcheck.replay.allocator import OutOfMemory
+from fitcheck.replay.player import allocator_for
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
 
 
-def allocator(conf="", limit_mib=float("inf"), **settings):
-    parsed = AllocConf.parse(conf)
-    return (ExpandableAllocator if parsed.expandable_segments else Allocator)(parsed, limit_mib * MIB, **settings)
+def allocator(conf="", limit_mib=float("inf"), release=(2, 13), **settings):
+    parsed = AllocConf.parse(conf, release)
+    return allocator_for(parsed, limit_mib * MIB, allowed_bytes=parsed.allowed_bytes(limit_mib * MIB), **settings)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,12 @@ def test_the_smallest_block_that_fits_is_taken():
     assert memory.malloc(35 * MIB).address == blocks[2].address
 
 
-@pytest.mark.parametrize(("oldest_first", "winner"), [(True, 0), (False, 1)])
-def test_ties(oldest_first, winner):
-    memory = allocator(oldest_first=oldest_first)
+@pytest.mark.parametrize(
+    ("release", "oldest_first", "winner"),
+    [((2, 13), None, 0), ((2, 12), None, 1), ((2, 12), True, 0), ((2, 13), False, 1)],
+)
+def test_ties_follow_the_release_unless_an_order_is_given(release, oldest_first, winner):
+    memory = allocator(release=release, oldest_first=oldest_first)
     blocks = [memory.malloc(30 * MIB) for _ in range(2)]
     for block in blocks:
         memory.free(block)
@@ -94,15 +97,29 @@ def test_expandable_segments_map_whole_pages_and_unmap_only_free_ones():
     assert memory.reserved == 20 * MIB
 
 
-@pytest.mark.parametrize(("divisions", "rounded"), [("4", 1280), ("1", 1200), ("[256:1,>:2]", 1536)])
-def test_power_of_two_divisions(divisions, rounded):
-    memory = allocator(f"roundup_power2_divisions:{divisions}")
+@pytest.mark.parametrize(
+    ("divisions", "release", "rounded"),
+    [
+        ("4", (2, 13), 1280),
+        ("1", (2, 13), 1200),
+        ("[256:1,>:2]", (2, 13), 1536),
+        ("[2048:4]", (2, 13), 1280),
+        ("[256:2,2048:4]", (2, 13), 1200),
+        ("[1024:4,>:2]", (2, 13), 1280),
+        ("[1024:4,>:2]", (2, 9), 1536),
+    ],
+)
+def test_power_of_two_divisions(divisions, release, rounded):
+    memory = allocator(f"roundup_power2_divisions:{divisions}", release=release)
     memory.malloc(1200 * MIB)
     assert memory.allocated == rounded * MIB
 
 
-@pytest.mark.parametrize(("fraction", "reserved"), [("", 130), (",per_process_memory_fraction:1.0", 70)])
-def test_garbage_collection_needs_a_memory_fraction(fraction, reserved):
+@pytest.mark.parametrize(
+    ("fraction", "reserved"),
+    [("", 130), (",per_process_memory_fraction:1.0", 130), (",per_process_memory_fraction:0.9", 70)],
+)
+def test_garbage_collection_needs_a_memory_fraction_below_one(fraction, reserved):
     memory = allocator(f"garbage_collection_threshold:0.2{fraction}", limit_mib=200)
     memory.free(memory.malloc(60 * MIB))
     memory.malloc(70 * MIB)

@@ -1,0 +1,74 @@
+"""--torch-version reaches every command that predicts."""
+
+import json
+import pickle
+
+import pytest
+import tiny
+from runs import invented_run, older_run
+from support import estimate
+
+from fitcheck.replay.snapshot import memory_snapshot
+from fitcheck.replay.tape import Allocation, Tape
+from fitcheck.sources.places import torch_release
+from fitcheck.sources.runs import read_runs
+from fitcheck.spec.base import MIB
+from fitcheck.spec.release import release_name
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.model().config))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("given", "resolved"), [(None, release_name(torch_release())), ("2.10", "2.10"), ("2.9.1+cu128", "2.9")]
+)
+def test_the_answer_names_the_release(given, resolved):
+    assert estimate(tiny.model(), torch_version=given).job.torch_version == resolved
+
+
+@pytest.mark.parametrize("engine", ["trace", "formula"])
+@pytest.mark.parametrize(
+    ("card", "kernels"),
+    [
+        ("--gpu h100", {"2.10": "sdpa flash", "2.11": "sdpa cudnn"}),
+        ("--gpu t4 --precision fp16", {"2.13": "sdpa math", "2.14": "sdpa efficient"}),
+    ],
+)
+def test_the_kernel_follows_the_release_and_not_the_cache(engine, card, kernels, folder, cli):
+    for release, kernel in kernels.items():
+        answer = cli("estimate", folder, card, f"--seq-len 64 --engine {engine} --torch-version {release} --json").json
+        assert answer["predicted"]["attention"] == kernel
+
+
+def test_a_plan_keeps_the_release_in_its_commands(folder, cli):
+    answer = cli("plan", folder, "--search gpu --seq-len 64 --torch-version 2.10 --json").json
+    assert {(it["options"]["torch_version"], it["job"]["torch_version"]) for it in answer["choices"]} == {("2.10",) * 2}
+
+
+def test_serving_takes_it_under_transformers_only(folder, cli):
+    answer = cli("infer", folder, "--seq-len 64 --vram-mib 600 --torch-version 2.10.0 --json").json
+    assert answer["job"]["torch_version"] == "2.10"
+    cli("infer", folder, "--runtime vllm --torch-version 2.10").refused("Drop --torch-version")
+
+
+@pytest.mark.parametrize(
+    ("version", "release"),
+    [(None, "2.12"), ("unknown", "2.12"), ("2.14.1+cu130", "2.14"), ("2.1.2", "2.4"), ("3.0.0", "2.14")],
+)
+def test_a_run_is_predicted_for_the_release_that_ran_it(version, release, tmp_path):
+    newer = invented_run(1, 64)
+    del newer["job"]["torch_version"]
+    versions = {"versions": {"torch": version} if version else {}}
+    (tmp_path / "runs.json").write_text(json.dumps([older_run() | versions, newer | versions]))
+    assert [run.job.torch_version for run in read_runs([tmp_path])[0]] == [release, release]
+
+
+@pytest.mark.parametrize(("release", "winner"), [((2, 12), 1), ((2, 13), 0)])
+def test_a_snapshot_breaks_ties_as_the_release_does(release, winner):
+    tape = Tape([Allocation(30 * MIB)] * 3, [0, 1, ~0, ~1, 2])
+    (trace,) = pickle.loads(memory_snapshot(tape, release))["device_traces"]
+    addresses = [event["addr"] for event in trace if event["action"] == "alloc"]
+    assert addresses[2] == addresses[winner] < 2**53
