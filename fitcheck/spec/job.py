@@ -136,6 +136,8 @@ class Job(Options):
             implied["attn_impl"] = "flash_attention_2"
         if given.get("checkpoint_layers"):
             implied["grad_checkpoint"] = True
+        if given.get("parallel") == "zero3":  # DeepSpeed's own default for that stage.
+            implied["zero_overlap"] = True
         if given.get("eval_samples"):
             implied["eval_batch_size"] = 8
         if not given.get("no_lora"):
