@@ -158,11 +158,10 @@ class Recorder(TorchDispatchMode):
         made = [ledger.track(tensor, name, source) for tensor in outputs if tensor.is_meta]
         temporaries = outcome.scratch
         if outcome.flops:
-            self._take_workspace()
             temporaries = temporaries + [entry.nbytes for entry in entries if entry and entry.unpacks]
-        if temporaries and ledger.recording:
-            for entry in [ledger.allocate(nbytes, name) for nbytes in temporaries]:
-                ledger.free(entry)
+        uses_blas = bool(outcome.flops) and "convolution" not in operator.name
+        if temporaries or uses_blas:
+            self.hold_briefly(name, temporaries, uses_blas)
         if outcome.traffic and not self._kernel:
             ledger.note_op(name, inputs[0].dtype if inputs else outputs[0].dtype, outcome.flops, outcome.traffic)
         if operator.name in _IN_PLACE_WHEN_UNWATCHED and made and entries[0]:
@@ -178,6 +177,16 @@ class Recorder(TorchDispatchMode):
                     if overwritten := ledger.entry(tensor):
                         overwritten.shadow = None
         return result
+
+    def hold_briefly(self, name: str, sizes: list[int], uses_blas: bool = False) -> None:
+        """A kernel's temporaries, in bytes. It prepares them before it calls the BLAS library."""
+        if not self.ledger.recording:
+            return
+        held = [self.ledger.allocate(nbytes, name) for nbytes in sizes if nbytes]
+        if uses_blas:
+            self._take_workspace()
+        for entry in held:
+            self.ledger.free(entry)
 
     def _first_run(
         self, op: Any, operator: _Operator, args: Any, kwargs: Any, inputs: list[Any]
@@ -227,7 +236,7 @@ class Recorder(TorchDispatchMode):
     def _take_workspace(self) -> None:
         """The BLAS library takes a workspace at a thread's first matmul, and keeps it. Autograd has its own thread."""
         thread = (torch._C._current_graph_task_id() >= 0, self.ledger.stream)
-        if self.target.workspace_bytes and thread not in self._threads_with_workspace and self.ledger.recording:
+        if self.target.workspace_bytes and thread not in self._threads_with_workspace:
             self._threads_with_workspace.add(thread)
             self.ledger.allocate(self.target.workspace_bytes, WORKSPACE_OP, "overhead").module = ""
 

@@ -1,5 +1,5 @@
 """One rule a kernel. Importing this package registers them all."""
 
-from fitcheck.trace.kernels import attention, bnb, collectives, cpu, cuda, cudnn, foreach, reads
+from fitcheck.trace.kernels import attention, bnb, collectives, cpu, cuda, cudnn, foreach, reads, reductions
 
-__all__ = ["attention", "bnb", "collectives", "cpu", "cuda", "cudnn", "foreach", "reads"]
+__all__ = ["attention", "bnb", "collectives", "cpu", "cuda", "cudnn", "foreach", "reads", "reductions"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fitcheck.replay.allocator import round_up
 from fitcheck.sources.places import torch_release
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.target import Target
+from fitcheck.trace.kernels.chips import ceil_div
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import composite
 from fitcheck.workload.libraries import swap
@@ -90,30 +91,75 @@ def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
     raise Unsupported(f"SDPA's {backend} backend cannot run this job: {reason}. Use --sdpa-backend auto.")
 
 
+def _tokens_first(like: Tensor, width: int | None = None) -> Tensor:
+    """An empty tensor of that shape, laid out as (batch, token, head, feature)."""
+    batch, heads, length, size = like.shape
+    return like.new_empty(batch, length, heads, width or size).transpose(1, 2)
+
+
+def _laid_out_like(like: Tensor, width: int) -> Tensor:
+    outer_first = sorted(range(3), key=like.stride, reverse=True)
+    return torch.empty_permuted((*like.shape[:3], width), (*outer_first, 3), dtype=like.dtype, device=like.device)
+
+
+def _efficient_tile(target: Target, size: int, half: bool, dropout: bool) -> tuple[int, int]:
+    """The queries and keys in a tile of the memory-efficient backward kernel: the most that fit in shared memory."""
+    much_shared_memory = target.capability == (8, 0) or target.capability[0] in (9, 10)
+    if size <= 64:
+        return 64, 64
+    if not half:
+        return (128, 64) if much_shared_memory else (64, 64)
+    if size > 128 or target.capability < (8, 0):
+        return 128, 64
+    if much_shared_memory:
+        return 128, 128
+    has_narrow_kernel = size <= 96 and target.capability[0] == 8 and not dropout
+    return (128, 64) if has_narrow_kernel else (64, 64)
+
+
+def _efficient_workspace(target: Target, query: Tensor, value: Tensor, dropout: bool) -> int:
+    """The floats in which the memory-efficient backward kernel accumulates, for one head of one sequence."""
+    (batch, heads, length, size), (keys, value_size) = query.shape, value.shape[2:]
+    half, widest = query.dtype != torch.float32, max(size, value_size)
+    rows, columns = _efficient_tile(target, widest, half, dropout)
+    floats = ceil_div(length, rows) * ceil_div(size, columns) * (rows * columns + 4)  # With a lock and a counter.
+    if half and widest > rows:  # The gradients of a tile of keys and values no longer fit in registers.
+        # Up to 200 tiles of keys are worked on at once.
+        at_once = max(1, min(ceil_div(keys, columns), 200 // (batch * heads)))
+        floats += at_once * columns * (round_up(size, rows) + round_up(value_size, rows))
+    return floats
+
+
+class Kernel(NamedTuple):
+    backend: str
+    causal: bool
+    dropout: bool = False
+
+
 class FusedAttention(torch.autograd.Function):
-    """Takes and gives (batch, head, token, feature). Saves its inputs, its output and a log-sum-exp for each row."""
+    """Takes and gives (batch, head, token, feature). Saves its inputs, its output and a log-sum-exp for each row.
+
+    The memory-efficient kernel writes its results tokens first. The others lay each out like its input, so a model
+    whose queries are heads first has to copy the output, and keeps both.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        recorder: Recorder,
-        backend: str,
-        causal: bool,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
+        ctx: Any, recorder: Recorder, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
     ) -> Tensor:
-        batch, heads, length, size = query.shape
-        ctx.recorder, ctx.backend = recorder, backend
-        ctx.name = f"{backend} {'causal ' if causal else ''}attention"
+        (batch, heads, length, size), value_size = query.shape, value.shape[-1]
+        ctx.recorder, ctx.kernel = recorder, kernel
+        ctx.name = f"{kernel.backend} {'causal ' if kernel.causal else ''}attention"
         ctx.unit = 2 * batch * heads * length * key.shape[2]
         traffic = 2 * query.nbytes + key.nbytes + value.nbytes
-        with recorder.kernel(ctx.name, query.dtype, ctx.unit * (size + value.shape[-1]), traffic):
-            output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
-            rows = length if backend != "efficient" else round_up(length, 32) * any(ctx.needs_input_grad)
+        with recorder.kernel(ctx.name, query.dtype, ctx.unit * (size + value_size), traffic):
+            if kernel.backend == "efficient":
+                output = _tokens_first(query, value_size)
+                rows = round_up(length, 32) if any(ctx.needs_input_grad) else 0
+            else:
+                output, rows = _laid_out_like(query, value_size), length
             log_sum_exp = query.new_empty(batch, heads, rows, dtype=torch.float32)
-            if backend == "efficient" and value.shape[-1] > 128 and query.dtype != torch.float32:
+            if kernel.backend == "efficient" and max(size, value_size) > 128 and query.dtype != torch.float32:
                 torch.empty_like(output, dtype=torch.float32)  # Wide heads accumulate outside the registers.
         ctx.save_for_backward(query, key, value, bias, output, log_sum_exp)
         return output
@@ -121,32 +167,47 @@ class FusedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, bias, output, _ = ctx.saved_tensors
-        batch, heads, length, size = query.shape
-        flops = ctx.unit * (3 * size + 2 * value.shape[-1])
-
-        def floats(*shape: int) -> Tensor:
-            return query.new_empty(shape, dtype=torch.float32)
-
+        flops = ctx.unit * (3 * query.shape[-1] + 2 * value.shape[-1])
         with ctx.recorder.kernel(f"{ctx.name} backward", query.dtype, flops, 4 * query.nbytes + 4 * key.nbytes):
-            held = [grad.transpose(1, 2).contiguous()]
-            grads = [it.new_empty(it.transpose(1, 2).shape).transpose(1, 2) for it in (query, key, value)]
-            bias_grad = (
-                torch.empty_like(bias, memory_format=torch.contiguous_format) if ctx.needs_input_grad[-1] else None
-            )
-            if ctx.backend == "efficient":
-                if query.dtype == torch.float32:  # Only the 16-bit kernel sums grad * output itself.
-                    held.append((held[0] * output.transpose(1, 2)).sum(-1).transpose(1, 2).contiguous())
-                else:
-                    held.append(floats(batch, heads, length))
-                # A 64 x 64 tile of the query's gradient, with a lock and a counter.
-                held.append(floats(batch, heads, -(-length // 64), -(-size // 64), 4100))
-            else:
-                rows = round_up(length, 128)
-                held += [floats(batch, heads, rows), floats(batch, rows, heads, round_up(size, 32))]
-            if key.shape[1] != heads:  # Gradients for each query head, summed over the group afterwards.
-                held += [it.new_empty(batch, it.shape[2], heads, it.shape[3]) for it in (key, value)]
-            del held
-        return None, None, None, *grads, bias_grad
+            if ctx.kernel.backend == "efficient":
+                learned = bias if ctx.needs_input_grad[-1] else None
+                return None, None, *_efficient_backward(ctx, grad, query, key, value, learned, output)
+            return None, None, *_flash_backward(grad, query, key, value, output), None
+
+
+def _for_each_query_head(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """With grouped queries, each query head gets gradients for its keys and values. The group is summed afterwards."""
+    heads = query.shape[1]
+    return [it.new_empty(len(it), it.shape[2], heads, it.shape[3]) for it in (key, value) if it.shape[1] != heads]
+
+
+def _efficient_backward(
+    ctx: Any, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, output: Tensor
+) -> list[Tensor | None]:
+    batch, heads, length, _ = query.shape
+    held = [grad.transpose(1, 2).contiguous()]
+    grads: list[Tensor | None] = [_tokens_first(it) for it in (query, key, value)]
+    held += _for_each_query_head(query, key, value)
+    grads.append(None if bias is None else torch.empty_like(bias, memory_format=torch.contiguous_format))
+    if query.dtype == torch.float32:  # Only the 16-bit kernel sums grad * output itself.
+        held.append((held[0] * output.transpose(1, 2)).sum(-1).transpose(1, 2).contiguous())
+    else:
+        held.append(query.new_empty(batch, heads, length, dtype=torch.float32))
+    floats = _efficient_workspace(ctx.recorder.target, query, value, ctx.kernel.dropout)
+    query.new_empty(batch, heads, floats, dtype=torch.float32)
+    return grads
+
+
+def _flash_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> list[Tensor]:
+    """The query's gradient accumulates in fp32, padded to whole tiles."""
+    batch, heads, length, size = query.shape
+    held = [it.transpose(1, 2).contiguous() for it in (grad, output)]
+    grads = [torch.empty_like(it) for it in (query, key, value)]
+    rows = round_up(length, 128)
+    for shape in ((batch, heads, rows), (batch, rows, heads, round_up(size, 32))):
+        held.append(query.new_empty(shape, dtype=torch.float32))
+    held += _for_each_query_head(query, key, value)
+    return grads
 
 
 @composite("scaled_dot_product_attention", cpu=True)
@@ -184,7 +245,11 @@ def sdpa(
         if any(stride % 8 for stride in attn_mask.stride()[:-1]):  # Its rows must be aligned.
             attn_mask = torch.nn.functional.pad(attn_mask, (0, 8 - columns % 8))[..., :columns]
         attn_mask = attn_mask.expand(*query.shape[:3], columns)
-    return FusedAttention.apply(recorder, backend, is_causal, query, key, value, attn_mask)
+    kernel, size = Kernel(backend, is_causal, dropout_p > 0), query.shape[-1]
+    if backend == "flash" and size % 8:  # It takes only whole groups of eight features.
+        padded = [torch.nn.functional.pad(it, (0, 8 - size % 8)) for it in (query, key, value)]
+        return FusedAttention.apply(recorder, kernel, *padded, None)[..., :size]
+    return FusedAttention.apply(recorder, kernel, query, key, value, attn_mask)
 
 
 @contextmanager
@@ -211,9 +276,8 @@ def flash_attention_2(recorder: Recorder, model_modules: list[Any]) -> Iterator[
         if mask is not None:  # Padding is gathered out before the kernel, and scattered back in after it.
             inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         heads_first = [tensor.transpose(1, 2) for tensor in inputs]
-        output = FusedAttention.apply(recorder, "flash", settings.get("is_causal", True), *heads_first, None).transpose(
-            1, 2
-        )
+        kernel = Kernel("flash", settings.get("is_causal", True))
+        output = FusedAttention.apply(recorder, kernel, *heads_first, None).transpose(1, 2)
         return output if mask is None else output.clone()
 
     with ExitStack() as stack:

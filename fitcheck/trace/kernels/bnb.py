@@ -107,7 +107,8 @@ def matmul_int8_with_outliers(
 ) -> tuple[Tensor, Tensor]:
     """The outlier columns are multiplied in 16 bits and added, out of place."""
     with recorder:
-        outliers, their_weights = rows.new_empty(len(rows), len(columns)), rows.new_empty(len(columns), len(weight))
+        outliers = rows.new_empty(len(rows), len(columns))
+        their_weights = (weight.new_empty(len(weight), len(columns)) * scales.view(-1, 1) / 127).to(rows.dtype).t()
     product = matmul_int8(recorder, packed, weight, row_scales, scales, bias, rows.dtype)
     with recorder:
         return product.addmm(outliers, their_weights), outliers

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fitcheck.sources.places import torch_release
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import body, composite, scratch
 
@@ -45,22 +46,29 @@ def embedding_backward(grad: Tensor, indices: Tensor, vocabulary: int, *_: objec
     count = indices.numel()
     if count <= 3072:
         return [copy_if_strided(grad)]
-    return [copy_if_strided(grad), 8 * count, 8 * count, 4 * grad.shape[-1] * (count // 10 + min(count, vocabulary))]
+    positions = [8 * count] * 3  # The sorted tokens, where each came from, and where each run starts.
+    return [copy_if_strided(grad), *positions, 4 * grad.shape[-1] * (count // 10 + min(count, vocabulary))]
 
 
 @scratch("aten.sort")
 def sort(keys: Tensor, dim: int = -1, *_: object, **__: object) -> list[int]:
-    """Long rows go through a radix sort, which double-buffers keys and indices."""
-    return [8 * keys.numel(), keys.nbytes + 8 * keys.numel()] if keys.ndim and keys.shape[dim] > 4096 else []
+    """Long rows go through a radix sort, which double-buffers keys and indices. Several rows are sorted as one."""
+    if not keys.ndim or keys.shape[dim] <= 4096:
+        return []
+    indices = 8 * keys.numel()
+    sorted_as_one = [indices, keys.nbytes] if keys.numel() > keys.shape[dim] else []
+    return [indices, *sorted_as_one, keys.nbytes + indices]
 
 
 @body("aten._safe_softmax", cpu=True)
 def safe_softmax(recorder: Recorder, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A softmax, a mask of the rows that are all -inf, and a second result with those rows zeroed."""
+    """A softmax, a mask of the rows that are all -inf, and those rows zeroed: before torch 2.14, in a second result."""
+    release = recorder.target.torch_version if recorder.target.on_gpu else torch_release()
     with recorder:
         weights = torch.softmax(scores, dim, dtype)
         masked = scores.isneginf()
-        return torch.where(masked.all(dim, keepdim=True), weights.new_zeros(()), weights)
+        rows, zero = masked.all(dim, keepdim=True), weights.new_zeros(())
+        return weights.masked_fill_(rows, 0) if release >= (2, 14) else torch.where(rows, zero, weights)
 
 
 @body("aten._grouped_mm", cpu=True)
@@ -70,9 +78,9 @@ def grouped_matmul(recorder: Recorder, left: Tensor, right: Tensor, offs: Tensor
     work = 2 * left.numel() * right.shape[-1]
     with recorder, recorder.kernel("grouped_mm", left.dtype, work, left.nbytes + right.nbytes):
         result = left.new_empty(shape)
-    for entry in filter(None, [recorder.ledger.entry(right)]):
-        if entry.unpacks:
-            recorder.ledger.free(recorder.ledger.allocate(entry.nbytes, "dequantize"))
+    packed = recorder.ledger.entry(right)
+    has_own_kernel = left.dtype == torch.bfloat16 and recorder.target.capability[0] in (9, 10)
+    recorder.hold_briefly("dequantize", [packed.nbytes] if packed and packed.unpacks else [], not has_own_kernel)
     return result
 
 
@@ -81,6 +89,16 @@ def histogram(recorder: Recorder, values: Tensor, bins: int = 100, *_: object, *
     """Unlike the meta kernel, CUDA's accepts integers."""
     with recorder:
         return values.new_empty(bins)
+
+
+@body("aten.native_dropout")
+def fused_dropout(recorder: Recorder, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    """The mask is allocated first, which decides the blocks that the two land in."""
+    if not values.is_meta:
+        return NotImplemented
+    with recorder, recorder.kernel("native_dropout", values.dtype, traffic=2 * values.nbytes + values.numel()):
+        mask = torch.empty_like(values, dtype=torch.bool)
+        return torch.empty_like(values), mask
 
 
 @composite("softmax.int")

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import body, composite
@@ -16,12 +18,34 @@ def _note_workspaces(recorder: Recorder) -> None:
     recorder.ledger.facts["unmeasured"] = True
 
 
+def _layout(inputs: Tensor, weight: Tensor) -> torch.memory_format:
+    """Channels come last if they do in either tensor."""
+    layout = suggest_memory_format(inputs)
+    return suggest_memory_format(weight) if layout == torch.contiguous_format else layout
+
+
 @body("aten.convolution")
-def convolution(recorder: Recorder, *arguments: Any) -> Any:
-    """cuDNN falls back to an algorithm with less workspace when memory is short, so none is counted."""
-    if arguments[-1] == 1:  # Depthwise convolutions have a kernel of torch's own.
+def convolution(recorder: Recorder, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
+    """It reads a dense copy of a strided input.
+
+    cuDNN falls back to an algorithm with less workspace when memory is short, so none is counted.
+    """
+    op, groups = recorder.op, rest[-1]
+    if groups == 1:  # Depthwise convolutions have a kernel of torch's own.
         _note_workspaces(recorder)
-    return NotImplemented
+    with recorder:
+        inputs = inputs.contiguous(memory_format=_layout(inputs, weight))
+    return recorder.run(op, (inputs, weight, *rest), {})
+
+
+@body("aten.convolution_backward")
+def convolution_backward(recorder: Recorder, grad: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
+    """It makes the input dense again, and the gradient too."""
+    op, layout = recorder.op, _layout(inputs, weight)
+    with recorder:
+        inputs = inputs.contiguous(memory_format=layout)
+        grad = grad.contiguous(memory_format=layout)
+    return recorder.run(op, (grad, inputs, weight, *rest), {})
 
 
 @composite("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
