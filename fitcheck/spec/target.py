@@ -21,6 +21,14 @@ class Target(NamedTuple):
         return self.kind != "cpu"
 
     @property
+    def lt_workspace_bytes(self) -> int:
+        """What cuBLASLt, which serves a linear layer with a bias, keeps for each thread.
+
+        Before torch 2.9 it keeps nothing between calls, and from 2.12 it shares the workspace of cuBLAS.
+        """
+        return MIB if self.kind == "cuda" and (2, 9) <= self.torch_version <= (2, 11) else 0
+
+    @property
     def efficient_gqa(self) -> bool:
         """Whether SDPA's memory-efficient kernel takes grouped queries."""
         return self.kind == "cuda" and self.torch_version >= (2, 14)

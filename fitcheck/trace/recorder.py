@@ -72,7 +72,7 @@ class Recorder(TorchDispatchMode):
         """For each concatenation of several tensors: its allocation, and the module and size of each part."""
         self.attention: set[str] = set()
         self._kernel: str | None = None
-        self._threads_with_workspace: set[tuple[bool, int]] = set()
+        self._threads_with_workspace: set[tuple[bool, int, int]] = set()
         if len(_OUTCOMES) > _MOST_OUTCOMES:
             _OUTCOMES.clear()
 
@@ -162,6 +162,8 @@ class Recorder(TorchDispatchMode):
         uses_blas = bool(outcome.flops) and "convolution" not in operator.name
         if temporaries or uses_blas:
             self.hold_briefly(name, temporaries, uses_blas)
+        if operator.name == "aten.addmm" and inputs[0].ndim == 1 and ledger.recording:  # cuBLASLt adds a bias.
+            self._take_workspace(self.target.lt_workspace_bytes)
         if outcome.traffic and not self._kernel:
             ledger.note_op(name, inputs[0].dtype if inputs else outputs[0].dtype, outcome.flops, outcome.traffic)
         if operator.name in _IN_PLACE_WHEN_UNWATCHED and made and entries[0]:
@@ -184,7 +186,7 @@ class Recorder(TorchDispatchMode):
             return
         held = [self.ledger.allocate(nbytes, name) for nbytes in sizes if nbytes]
         if uses_blas:
-            self._take_workspace()
+            self._take_workspace(self.target.workspace_bytes)
         for entry in held:
             self.ledger.free(entry)
 
@@ -233,12 +235,12 @@ class Recorder(TorchDispatchMode):
         )
         return tree_map(hollow, op(*meta_args, **meta_kwargs))
 
-    def _take_workspace(self) -> None:
+    def _take_workspace(self, nbytes: int) -> None:
         """The BLAS library takes a workspace at a thread's first matmul, and keeps it. Autograd has its own thread."""
-        thread = (torch._C._current_graph_task_id() >= 0, self.ledger.stream)
-        if self.target.workspace_bytes and thread not in self._threads_with_workspace:
+        thread = (torch._C._current_graph_task_id() >= 0, self.ledger.stream, nbytes)
+        if nbytes and thread not in self._threads_with_workspace:
             self._threads_with_workspace.add(thread)
-            self.ledger.allocate(self.target.workspace_bytes, WORKSPACE_OP, "overhead").module = ""
+            self.ledger.allocate(nbytes, WORKSPACE_OP, "overhead").module = ""
 
     def _consider_in_place(self, tensor: torch.Tensor, old: Entry, new: Entry) -> None:
         accumulating = self.ledger.phase == "backward" and not torch.is_grad_enabled() and not self.scopes.stack
