@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fitcheck.replay.player import Replay, replay
 from fitcheck.replay.tape import Tape
-from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.alloc_conf import AllocConf, Ties
 from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import Verdict
 from fitcheck.spec.job import Job
@@ -59,8 +59,8 @@ def nccl_bytes(job: Job) -> tuple[float, float]:
 def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, worse: Tape | None = None) -> Judgement:
     """It fits if it completes with the doubt against it, and does not if it fails with the doubt in its favour.
 
-    The figures follow the release that `conf` names. The doubt includes the other order of breaking ties, since the
-    driver's addresses are not certain, and `worse`, a tape under a harsher assumption.
+    The figures follow the release that `conf` names. The doubt includes another release's order of breaking ties,
+    and `worse`, a tape under a harsher assumption.
     """
     outside, scale = margins.outside_bytes, 1 + margins.residual
     roomy = replay(tape, conf)
@@ -72,8 +72,8 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     )
     free, allowed = capacity_bytes - outside, conf.allowed_bytes(capacity_bytes)
     room = min(free, allowed)
-    own_order = conf.oldest_first
-    variants = [(tape, not own_order), *([(worse, own_order)] if worse else [])]
+    other_order = Ties.OLDEST_SEGMENT if conf.ties is Ties.LOWEST_ADDRESS else Ties.LOWEST_ADDRESS
+    variants = [(tape, other_order), *([(worse, conf.ties)] if worse else [])]
     floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
 
     def outcome(verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
@@ -84,8 +84,8 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
             verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
         )
 
-    def under(extra_bytes: float, of: Tape = tape, oldest_first: bool = own_order) -> Replay:
-        return replay(of, conf, (free + extra_bytes) / scale, oldest_first, (allowed + extra_bytes) / scale)
+    def under(extra_bytes: float, of: Tape = tape, ties: Ties = conf.ties) -> Replay:
+        return replay(of, conf, (free + extra_bytes) / scale, ties, (allowed + extra_bytes) / scale)
 
     def untouched(unlimited: Replay, doubt_bytes: float) -> bool:
         """Whether the limits would change nothing. A memory fraction can act before it is reached."""
@@ -93,7 +93,7 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
 
     if roomy.peak.peak_allocated > room + grace:
         return outcome(Verdict.OOM, roomy, [roomy])
-    replays = [roomy, *(replay(of, conf, oldest_first=order) for of, order in variants)]
+    replays = [roomy, *(replay(of, conf, ties=order) for of, order in variants)]
     if all(untouched(it, slack) for it in replays):
         return outcome(Verdict.FITS, roomy, replays)
     actual = roomy if untouched(roomy, 0) else under(0)
@@ -105,7 +105,7 @@ def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, 
     if floor + slack + margins.outside_doubt_bytes > capacity_bytes:  # The tensors alone leave less than the doubt.
         return outcome(Verdict.TIGHT, actual, [*replays, actual])
     cautious = []
-    for (of, order), unlimited in zip([(tape, own_order), *variants], replays, strict=True):
+    for (of, order), unlimited in zip([(tape, conf.ties), *variants], replays, strict=True):
         cautious.append(unlimited if untouched(unlimited, slack) else under(-slack, of, order))
         if cautious[-1].failure:
             return outcome(Verdict.TIGHT, actual, [*replays, actual])

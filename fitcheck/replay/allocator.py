@@ -3,7 +3,7 @@
 import math
 
 from fitcheck.replay.blocks import ADDRESS_BITS, Block, Pool
-from fitcheck.spec.alloc_conf import MIB, AllocConf
+from fitcheck.spec.alloc_conf import MIB, AllocConf, Ties
 
 MIN_BLOCK = 512
 SMALL_REQUEST = MIB
@@ -29,18 +29,13 @@ def segment_size(size: int, conf: AllocConf) -> int:
 
 
 class Allocator:
-    """Best fit over cached segments.
-
-    Among equal free blocks, up to torch 2.12 the lowest address wins. The driver hands out descending addresses, so
-    that is the newest segment. From 2.13 the oldest segment wins, which ascending addresses stand for here.
-    `oldest_first` overrides the order of the release.
-    """
+    """Best fit over cached segments. `ties` overrides the order of the release that `conf` names."""
 
     def __init__(
         self,
         conf: AllocConf | None = None,
         limit_bytes: float = math.inf,
-        oldest_first: bool | None = None,
+        ties: Ties | None = None,
         allowed_bytes: float = math.inf,
     ) -> None:
         self.conf = conf or AllocConf()
@@ -50,7 +45,7 @@ class Allocator:
         """What per_process_memory_fraction lets the allocator ask for."""
         self.allocated = self.reserved = self.requested = self.retries = 0
         self.pools: dict[tuple[int, bool], Pool] = {}
-        self._oldest_first = self.conf.oldest_first if oldest_first is None else oldest_first
+        self._ties = ties or self.conf.ties
         self._searches = 0
         """Large requests so far, on any stream: the clock by which the collector ages a free segment."""
         self._cursor = 1 << (ADDRESS_BITS - 1)
@@ -58,12 +53,14 @@ class Allocator:
     def malloc(self, nbytes: int, stream: int = 0) -> Block:
         size = self._round(nbytes) if self.conf.divisions else (nbytes + 511) & ~511 or MIN_BLOCK
         small = size <= SMALL_REQUEST
-        pool = self.pools.get((stream, small)) or self.pools.setdefault((stream, small), Pool(small))
+        pool = self.pools.get((stream, small))
+        if pool is None:
+            pool = self.pools[stream, small] = Pool(small, by_serial=self._ties is Ties.OLDEST_BLOCK)
         if not small:
             self._searches += 1
         block = self._cached(pool, size) or self._fresh(pool, size)
         if self._splits(block, size):
-            pool.add(block.split(size))
+            pool.add(block.split_off_front(size))
         block.free, block.requested = False, nbytes
         self.allocated += block.size
         self.requested += nbytes
@@ -130,8 +127,12 @@ class Allocator:
         return Block(pool, self._address(size), size)
 
     def _address(self, size: int) -> int:
-        self._cursor += size if self._oldest_first else -size
-        return self._cursor - size if self._oldest_first else self._cursor
+        """Addresses descend, as the driver's do. Where the oldest segment wins they ascend, which has that effect."""
+        if self._ties is Ties.OLDEST_SEGMENT:
+            self._cursor += size
+            return self._cursor - size
+        self._cursor -= size
+        return self._cursor
 
     def _release(self, block: Block) -> None:
         block.pool.remove(block)

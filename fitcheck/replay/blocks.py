@@ -2,14 +2,16 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import count
 
 ADDRESS_BITS = 62
+_serials = count()
 
 
 class Block:
     """A stretch of one segment, linked to its neighbours there."""
 
-    __slots__ = ("address", "free", "freed_at", "mapped", "next", "pool", "prev", "requested", "size")
+    __slots__ = ("address", "free", "freed_at", "mapped", "next", "pool", "prev", "requested", "serial", "size")
 
     def __init__(self, pool: "Pool", address: int, size: int, mapped: bool = True) -> None:
         self.pool, self.address, self.size, self.mapped = pool, address, size, mapped
@@ -17,6 +19,8 @@ class Block:
         self.next: Block | None = None
         self.free = True
         self.requested = self.freed_at = 0
+        self.serial = next(_serials)
+        """When torch would have made its record of this block."""
 
     def split(self, size: int) -> "Block":
         """Keep the low `size` bytes; return the rest."""
@@ -25,6 +29,12 @@ class Block:
         if self.next:
             self.next.prev = rest
         self.next, self.size = rest, size
+        return rest
+
+    def split_off_front(self, size: int) -> "Block":
+        """Like `split`, where torch makes the new record for the low part and leaves the old one to the rest."""
+        rest = self.split(size)
+        self.serial, rest.serial = rest.serial, self.serial
         return rest
 
     def absorb(self, following: "Block") -> None:
@@ -39,22 +49,22 @@ class Block:
 
 
 class Pool:
-    """The free blocks of one size class on one stream, ordered by size, then by address."""
+    """The free blocks of one size class on one stream, ordered by size, then by address or by serial."""
 
-    def __init__(self, small: bool) -> None:
-        self.small = small
+    def __init__(self, small: bool, by_serial: bool = False) -> None:
+        self.small, self.by_serial = small, by_serial
         self.keys: list[int] = []
         self.blocks: dict[int, Block] = {}
         self.head: Block | None = None
         """With expandable segments, the start of the pool's one address range."""
 
     def add(self, block: Block) -> None:
-        key = block.size << ADDRESS_BITS | block.address
+        key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
         insort(self.keys, key)
         self.blocks[key] = block
 
     def remove(self, block: Block) -> None:
-        key = block.size << ADDRESS_BITS | block.address
+        key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
         del self.keys[bisect_left(self.keys, key)], self.blocks[key]
 
     def take_best_fit(self, size: int) -> Block | None:
@@ -77,6 +87,7 @@ class Pool:
             if mapped:
                 self.remove(before)
             before.absorb(block)
+            before.serial = block.serial  # torch keeps the record of the block that came back.
             block = before
         if mapped:
             self.add(block)

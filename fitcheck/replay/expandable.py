@@ -11,7 +11,7 @@ class ExpandableAllocator(Allocator):
         """Unmap the pages that lie entirely inside a free block."""
         for pool in self.pools.values():
             page = self._page(pool)
-            for block in list(pool.blocks.values()):
+            for block in list(pool.at_least(0)):
                 assert pool.head
                 offset = block.address - pool.head.address
                 start, end = round_up(offset, page), (offset + block.size) // page * page
@@ -19,13 +19,14 @@ class ExpandableAllocator(Allocator):
                     continue
                 pool.remove(block)
                 if start > offset:
-                    before, block = block, block.split(start - offset)
+                    before, block = block, block.split_off_front(start - offset)
                     pool.add(before)
                 if block.size > end - start:
                     pool.add(block.split(end - start))
                 block.mapped = False
                 self.reserved -= block.size
-                pool.put_back(block)
+                if pool.put_back(block).whole_segment:  # Nothing is mapped, so the address range goes too.
+                    pool.head = None
 
     def _page(self, pool: Pool) -> int:
         return SMALL_SEGMENT if pool.small else self.conf.large_segment_bytes

@@ -8,7 +8,7 @@ from fitcheck.replay.allocator import Allocator, OutOfMemory
 from fitcheck.replay.blocks import Block
 from fitcheck.replay.expandable import ExpandableAllocator
 from fitcheck.replay.tape import STEP_PHASES, Mark, Tape
-from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.alloc_conf import AllocConf, Ties
 from fitcheck.spec.base import GIB
 
 WARM_UP_OP = "allocator warm-up"
@@ -81,22 +81,22 @@ class _Counter(Allocator):
 def allocator_for(
     conf: AllocConf | None = None,
     limit_bytes: float = math.inf,
-    oldest_first: bool | None = None,
+    ties: Ties | None = None,
     allowed_bytes: float = math.inf,
 ) -> Allocator:
     kind = ExpandableAllocator if conf and conf.expandable_segments else Allocator
-    return kind(conf, limit_bytes, oldest_first, allowed_bytes)
+    return kind(conf, limit_bytes, ties, allowed_bytes)
 
 
 def replay(
     tape: Tape,
     conf: AllocConf | None = None,
     limit_bytes: float = math.inf,
-    oldest_first: bool | None = None,
+    ties: Ties | None = None,
     allowed_bytes: float = math.inf,
 ) -> Replay:
     """Run the tape to its end, or to the first request that the card or the memory fraction refuses."""
-    return play(tape, allocator_for(conf, limit_bytes, oldest_first, allowed_bytes))
+    return play(tape, allocator_for(conf, limit_bytes, ties, allowed_bytes))
 
 
 def count_live_bytes(tape: Tape) -> Replay:

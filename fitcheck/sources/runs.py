@@ -21,8 +21,8 @@ from fitcheck.spec.run import RunFile
 
 MOST_FILES = 100_000
 _LIMIT_MIB = 64
-_UNNAMED_RELEASE = (2, 12)
-"""The last whose allocator breaks ties by address, as it does in the T4 runs whose files name no release."""
+_UNNAMED_RELEASE = (2, 10)
+"""The T4 runs whose files name no release show its order of ties and its workspaces."""
 
 
 class Run(NamedTuple):

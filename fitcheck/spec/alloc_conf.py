@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from fitcheck.spec.errors import did_you_mean
@@ -21,6 +22,17 @@ _INTERVALS = 16
 """torch keeps a count of divisions for each power of two from 1 MiB to 32 GiB."""
 
 
+class Ties(Enum):
+    """Which of several equal free blocks the allocator takes."""
+
+    LOWEST_ADDRESS = auto()
+    """The driver hands out descending addresses, so this is the newest segment's."""
+    OLDEST_BLOCK = auto()
+    """The one whose record was made first. A split makes a record for the part that it hands out."""
+    OLDEST_SEGMENT = auto()
+    """And within that segment, the lowest address."""
+
+
 @dataclass(frozen=True)
 class AllocConf:
     expandable_segments: bool = False
@@ -34,9 +46,10 @@ class AllocConf:
     torch_version: Release = USUAL
 
     @property
-    def oldest_first(self) -> bool:
-        """Whether the oldest segment wins among equal free blocks. Before 2.13, the lowest address does."""
-        return self.torch_version >= (2, 13)
+    def ties(self) -> Ties:
+        if self.torch_version >= (2, 13):
+            return Ties.OLDEST_SEGMENT
+        return Ties.OLDEST_BLOCK if self.torch_version >= (2, 12) else Ties.LOWEST_ADDRESS
 
     def divisions_at(self, nbytes: int) -> int:
         return self.divisions[_interval(nbytes)] if self.divisions else 0

@@ -43,6 +43,14 @@ def test_the_kernel_follows_the_release_and_not_the_cache(engine, card, kernels,
         assert answer["predicted"]["attention"] == kernel
 
 
+@pytest.mark.parametrize(("bias", "checkpoints", "threads"), [(False, True, 0), (True, False, 1), (True, True, 2)])
+def test_cublaslt_keeps_a_workspace_of_its_own_up_to_2_11(bias, checkpoints, threads):
+    """Only a recomputation adds a bias on autograd's thread."""
+    model, options = tiny.model(attention_bias=bias), {"seq_len": 64, "grad_checkpoint": checkpoints}
+    own, shared = (estimate(model, torch_version=it, **options).predicted for it in ("2.11", "2.12"))
+    assert own.peak_allocated_mib - shared.peak_allocated_mib == threads
+
+
 def test_a_plan_keeps_the_release_in_its_commands(folder, cli):
     answer = cli("plan", folder, "--search gpu --seq-len 64 --torch-version 2.10 --json").json
     assert {(it["options"]["torch_version"], it["job"]["torch_version"]) for it in answer["choices"]} == {("2.10",) * 2}
@@ -56,7 +64,7 @@ def test_serving_takes_it_under_transformers_only(folder, cli):
 
 @pytest.mark.parametrize(
     ("version", "release"),
-    [(None, "2.12"), ("unknown", "2.12"), ("2.14.1+cu130", "2.14"), ("2.1.2", "2.4"), ("3.0.0", "2.14")],
+    [(None, "2.10"), ("unknown", "2.10"), ("2.14.1+cu130", "2.14"), ("2.1.2", "2.4"), ("3.0.0", "2.14")],
 )
 def test_a_run_is_predicted_for_the_release_that_ran_it(version, release, tmp_path):
     newer = invented_run(1, 64)
@@ -66,7 +74,7 @@ def test_a_run_is_predicted_for_the_release_that_ran_it(version, release, tmp_pa
     assert [run.job.torch_version for run in read_runs([tmp_path])[0]] == [release, release]
 
 
-@pytest.mark.parametrize(("release", "winner"), [((2, 12), 1), ((2, 13), 0)])
+@pytest.mark.parametrize(("release", "winner"), [((2, 11), 1), ((2, 13), 0)])
 def test_a_snapshot_breaks_ties_as_the_release_does(release, winner):
     tape = Tape([Allocation(30 * MIB)] * 3, [0, 1, ~0, ~1, 2])
     (trace,) = pickle.loads(memory_snapshot(tape, release))["device_traces"]

@@ -39,7 +39,7 @@ def test_a_tape_needs_no_marks():
     assert (judged.verdict, judged.reserved_bytes) == ("fits", 600 * MIB)
 
 
-@pytest.mark.parametrize(("release", "reserved"), [((2, 12), 200), ((2, 13), 300)])
+@pytest.mark.parametrize(("release", "reserved"), [((2, 11), 200), ((2, 13), 300)])
 def test_the_figure_follows_the_release_and_the_band_keeps_both_orders(release, reserved):
     """The 20 MiB goes into one of two equal holes. Only if it spares the older segment is that whole for the last."""
     ties = tape([100, 100, 50, 50, 50, 50, 20, 100], [0, 1, ~0, 2, 3, ~1, 4, 5, ~3, ~5, 6, ~2, 7])

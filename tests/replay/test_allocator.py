@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fitcheck.replay.allocator import OutOfMemory
 from fitcheck.replay.player import allocator_for
-from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.alloc_conf import AllocConf, Ties
 from fitcheck.spec.base import MIB
 
 
@@ -53,14 +53,24 @@ def test_the_smallest_block_that_fits_is_taken():
 
 
 @pytest.mark.parametrize(
-    ("release", "oldest_first", "winner"),
-    [((2, 13), None, 0), ((2, 12), None, 1), ((2, 12), True, 0), ((2, 13), False, 1)],
+    ("release", "ties", "winner"),
+    [((2, 13), None, 0), ((2, 11), None, 1), ((2, 11), Ties.OLDEST_SEGMENT, 0), ((2, 13), Ties.LOWEST_ADDRESS, 1)],
 )
-def test_ties_follow_the_release_unless_an_order_is_given(release, oldest_first, winner):
-    memory = allocator(release=release, oldest_first=oldest_first)
+def test_ties_follow_the_release_unless_an_order_is_given(release, ties, winner):
+    memory = allocator(release=release, ties=ties)
     blocks = [memory.malloc(30 * MIB) for _ in range(2)]
     for block in blocks:
         memory.free(block)
+    assert memory.malloc(30 * MIB).address == blocks[winner].address
+
+
+@pytest.mark.parametrize(("release", "winner"), [((2, 12), 1), ((2, 13), 0)])
+def test_in_2_12_a_segment_that_was_split_loses_its_age(release, winner):
+    memory = allocator(release=release)
+    blocks = [memory.malloc(30 * MIB) for _ in range(2)]
+    memory.free(blocks[0])
+    memory.free(memory.malloc(10 * MIB))
+    memory.free(blocks[1])
     assert memory.malloc(30 * MIB).address == blocks[winner].address
 
 
