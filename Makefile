@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+CUDA_BIN := .venv-cuda/bin
+CUDA_READY := .venv-cuda/ready
 
-.PHONY: help demo test lint validate-gpu speed sweep schemas screenshots
+.PHONY: help demo test test-cuda lint validate-gpu speed sweep schemas screenshots
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -12,17 +14,28 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+$(CUDA_READY): pyproject.toml constraints.txt constraints-cuda.txt
+	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt | cat - constraints-cuda.txt > .venv-cuda/constraints.txt
+	$(CUDA_BIN)/python -m pip install --quiet --constraint .venv-cuda/constraints.txt torch torchvision
+	$(CUDA_BIN)/python -m pip install --quiet --constraint .venv-cuda/constraints.txt --editable '.[dev,twin]'
+	touch $@
+
 demo: $(READY)  ## Create .venv and estimate a real model
 	$(BIN)/fitcheck estimate meta-llama/Llama-3.1-8B --qlora --gpu 4090 --no-advise
 
 test: $(READY)  ## Run the tests; they need no GPU and no network
 	$(BIN)/pytest --numprocesses 2 --quiet
 
-lint: $(READY)  ## Run ruff, mypy and the import rules
+test-cuda: $(CUDA_READY)  ## Create .venv-cuda (6 GB) and hold the trace to the null GPU; needs Linux and no GPU
+	$(CUDA_BIN)/pytest --numprocesses 2 --quiet tests/cuda
+
+lint: $(READY)  ## Run ruff, mypy, the import rules and the C compiler's warnings
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CC) -std=gnu11 -Wall -Wextra -Wno-unused-parameter -Werror -fsyntax-only fitcheck/nullgpu/runtime/*.c
 
 validate-gpu: $(READY)  ## Measure a matrix of jobs on this machine's GPU, into runs/, and compare
 	$(BIN)/python scripts/validate_gpu.py runs

@@ -42,9 +42,13 @@ class Sample(NamedTuple):
 def calibrate(runs: list[Run], skipped: list[str], profile: Profile, use_cache: bool = True) -> Calibration:
     """`profile` is what is known already; devices without runs here keep their entries."""
     result = Calibration(profile=profile, findings=[], runs=0, duplicates=[], outliers=[], skipped=skipped)
-    groups = _samples(_distinct(runs, result), result, use_cache)
+    result.skipped += [
+        f"{run.source}: it ran on the null GPU, which has no overheads to learn." for run in runs if run.file.null_gpu
+    ]
+    runs = [run for run in runs if not run.file.null_gpu]
+    groups = _samples(_distinct(runs, result), result, use_cache) if runs else {}
     if not groups:
-        raise FitcheckError(f"no run can calibrate anything: {[*result.outliers, *skipped][-1]}")
+        raise FitcheckError(f"no run can calibrate anything: {[*result.outliers, *result.skipped][-1]}")
     for device in {device for device, _ in groups}:
         kept = profile.devices.get(device, DeviceProfile())
         profile.devices[device] = kept.model_copy(update={"kernels": dict(kept.kernels)})

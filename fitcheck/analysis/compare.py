@@ -171,6 +171,7 @@ def _compared(run: Run, figures: Figures, measured: Measurement) -> ComparedRun:
         spot_checks=spots,
         params_match=all(counts) if counts else None,
         miss=_first_miss(tiers, spots),
+        null_gpu=run.file.null_gpu,
     )
 
 

@@ -2,18 +2,24 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fitcheck.analysis import caveats
 from fitcheck.analysis.compare import Predictor, compare_run
+from fitcheck.analysis.null_card import null_card
 from fitcheck.analysis.request import Request
-from fitcheck.sources.places import library_versions
+from fitcheck.nullgpu import library
+from fitcheck.sources.gpus import choose_gpu
+from fitcheck.sources.places import cache_folder, library_versions
 from fitcheck.sources.runs import Run
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.run import ComparedRun, MeasureSettings, RunFile
+
+if TYPE_CHECKING:
+    from fitcheck.measure.probes import Probe
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
@@ -28,26 +34,31 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
     elif inherited := next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), None):
         job = job.but(alloc_conf=inherited)
 
-    from fitcheck.measure import preflight, runner
-
+    on_null_gpu = settings.device.lower() == "null"
     notes: list[str] = []
-    probe = preflight.open_device(settings.device, notes)
+    probe = _open_null_gpu(job, notes) if on_null_gpu else _open_device(settings.device, job, notes)
+
+    from fitcheck.measure import null, preflight, runner
+
     gpu = probe.gpu()
     if gpu:
         caveats.refuse_what_the_card_cannot_run(job, gpu)
         notes += caveats.warnings(request.model, job, gpu)
     elif job.precision != "fp32":
         notes.append(f"Many CPUs only emulate {job.precision}, so this may take minutes; --precision fp32 is faster.")
-    if job.gpu or job.vram_mib:
-        notes.append("--gpu and --vram-mib do not choose the device here; the run is labelled with the real one.")
     preflight.refuse_what_cannot_run(job, gpu is not None)
     tell(notes)
     job = job.but(gpu=gpu and gpu.key, vram_mib=None)
-    ranks = runner.measure_ranks(request.model, job, settings, probe)
+    if on_null_gpu:
+        with null.hollow_model(request.model, job) as model, null.naming_what_is_missing():
+            ranks = runner.measure_ranks(model, job, settings.but(random_weights=False), probe)
+        ranks[0].step_seconds = None
+    else:
+        ranks = runner.measure_ranks(request.model, job, settings, probe)
     worst = max(ranks, key=lambda rank: rank.peak_allocated_mib or 0)
     return RunFile(
         model_id=request.model.id,
-        gpu=gpu.name if gpu else "cpu",
+        gpu=(gpu.name if gpu else "cpu") + (" (null GPU)" if on_null_gpu else ""),
         config=job.summary(),
         run=_label(job, gpu, worst.sdpa_backend) | settings.model_dump(),
         measured=worst,
@@ -61,7 +72,36 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
         full_config=request.model.config,
         ranks=ranks if len(ranks) > 1 else [],
         warnings=notes,
+        null_gpu=on_null_gpu,
+        assumptions=null.assumptions() if on_null_gpu else [],
     )
+
+
+def _open_device(name: str, job: Job, notes: list[str]) -> "Probe":
+    from fitcheck.measure import preflight
+
+    if job.gpu or job.vram_mib:
+        notes.append("--gpu and --vram-mib do not choose the device here; the run is labelled with the real one.")
+    return preflight.open_device(name, notes)
+
+
+def _open_null_gpu(job: Job, notes: list[str]) -> "Probe":
+    """The runtime is loaded before torch is imported. This one process stands for every rank."""
+    gpu, chosen = choose_gpu(job.gpu, job.vram_mib)
+    if chosen != "given":
+        notes.append(f"The null GPU poses as {gpu.name}; --gpu chooses.")
+    on_node = min(job.num_gpus, job.gpus_per_node)
+    card = null_card(gpu, on_node, uses_nccl=job.data_parallel > 1)
+    library.load(cache_folder())
+    library.pose(card)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine's real cards.
+
+    from fitcheck.measure.null import NullProbe
+    from fitcheck.nullgpu import cluster
+
+    if job.num_gpus > 1 or job.sharded:
+        os.environ.update(cluster.variables(job.num_gpus, on_node))
+    return NullProbe(gpu)
 
 
 def add_prediction(file: RunFile, predictor: Predictor) -> ComparedRun | None:

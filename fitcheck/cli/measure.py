@@ -37,6 +37,8 @@ def measure(
 
     fitcheck measure Qwen/Qwen3-0.6B --random-weights --out run.json
 
+    fitcheck measure Qwen/Qwen3-8B --qlora --device null --gpu h100
+
     torchrun --nproc-per-node 2 -m fitcheck measure Qwen/Qwen3-0.6B --parallel fsdp2
     """
     how, request = MeasureSettings.of(**settings), resolve(model, options, recipe or ())

@@ -30,7 +30,7 @@ def open_device(name: str, notes: list[str]) -> Probe:
     gpu = probe.gpu()
     if count > 1 and "LOCAL_RANK" not in os.environ:
         notes.append(f"Using cuda:{index}, {gpu.name}, of {count} devices; --device cuda:N chooses.")
-    others = probe.context_bytes() / MIB - gpu.context - gpu.context_doubt_mib
+    others = (probe.context_bytes() or 0) / MIB - gpu.context - gpu.context_doubt_mib
     if others > 0:
         notes.append(
             f"Other processes seem to hold {others:,.0f} MiB or more on this card; the process tier will include it."

@@ -58,7 +58,7 @@ class CudaProbe:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def context_bytes(self) -> int:
+    def context_bytes(self) -> int | None:
         """All that is in use on the card outside this process's allocator, other processes included."""
         free, total = torch.cuda.mem_get_info(self.device)
         return int(total - free - torch.cuda.memory_reserved(self.device))

@@ -29,7 +29,8 @@ def measure_ranks(model: Model, job: Job, settings: MeasureSettings, probe: Prob
     """One measurement for each process."""
     with _process_group(probe):
         own = measure(model, job, settings, probe)
-        if not dist.is_initialized() or own.oom:  # The other ranks may be waiting in a collective.
+        # After a failure, the other ranks may be waiting in a collective. The null GPU has no others.
+        if not dist.is_initialized() or own.oom or settings.device.lower() == "null":
             return [own]
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, own.model_dump())

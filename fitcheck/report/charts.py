@@ -4,6 +4,7 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
+from fitcheck.report.comparison import truth_name
 from fitcheck.report.text import mib, printable
 from fitcheck.spec.estimate import COMPONENTS, Estimate, Share, Verdict
 from fitcheck.spec.plan import Cell
@@ -162,7 +163,7 @@ def predicted_against_measured(comparison: Comparison) -> Figure:
             "hoverinfo": "skip",
         }
     )
-    up, across = ("this run", "baseline") if comparison.baseline else ("predicted", "measured")
+    up, across = ("this run", "baseline") if comparison.baseline else ("predicted", truth_name(comparison.runs))
     layout = {"height": 460, "xaxis": {"title": {"text": f"{across}, MiB"}}, "yaxis": {"title": {"text": f"{up}, MiB"}}}
     return {"title": f"{up.capitalize()} against {across}", "data": data, "layout": layout}
 

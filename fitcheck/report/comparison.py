@@ -16,18 +16,26 @@ from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, RunFile
 
 _MOST_ROWS = 200
 _MARKDOWN_HEADING = (
-    "| model | GPU | job | predicted MiB | measured MiB | tensors | allocator | process "
-    "|\n|---|---|---|--:|--:|--:|--:|--:|"
+    "| model | GPU | job | predicted MiB | {} MiB | tensors | allocator | process |\n|---|---|---|--:|--:|--:|--:|--:|"
 )
+
+
+def truth_name(runs: list[ComparedRun]) -> str:
+    """What the predictions are set against. The null GPU's figures are not measurements."""
+    if not any(run.null_gpu for run in runs):
+        return "measured"
+    return "null GPU" if all(run.null_gpu for run in runs) else "run"
 
 
 def show(comparison: Comparison) -> RenderableType:
     runs = comparison.runs
-    names = ("this run", "baseline") if comparison.baseline else ("predicted", "measured")
+    names = ("this run", "baseline") if comparison.baseline else ("predicted", truth_name(runs))
     parts: list[RenderableType] = [
         notes("baseline", filter(None, [comparison.baseline])),
         notes("differs ", comparison.changed),
     ]
+    if on_null_gpu := sum(run.null_gpu for run in runs):
+        parts.append(notes("null GPU", [f"{on_null_gpu:,} of {len(runs):,} ran with no GPU, and measure nothing"]))
     if len(runs) == 1:
         return Group(*parts, text(f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}"), *_one_run(runs[0], names))
     shown = runs if len(runs) <= _MOST_ROWS else sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
@@ -94,6 +102,8 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
     measured = file.measured
     if oom := measured.oom:
         headline = text(f"OUT OF MEMORY in {oom.phase}, asking for {mib(oom.requested_mib)} MiB", "bold red")
+    elif file.null_gpu:
+        headline = text(f"NO GPU INVOLVED  {mib(measured.peak_reserved_mib)} MiB reserved on {file.gpu}", "bold")
     else:
         headline = text(
             f"MEASURED  {mib(measured.process_mib or measured.peak_allocated_mib)} MiB on {file.gpu}", "bold"
@@ -105,13 +115,16 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
         (name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value)
         for name, value in facts.items()
     ]
+    source = "null GPU" if file.null_gpu else "measured"
     parts: list[RenderableType] = [
         headline,
         text(f"{file.model_id}: {file.config}"),
         "",
-        table(["measured", ">"], rows),
+        table([source, ">"], rows),
     ]
-    return Group(*parts, *(_one_run(compared, ("predicted", "measured")) if compared else ()))
+    if compared:
+        parts += _one_run(compared, ("predicted", source))
+    return Group(*parts, notes("assumed   ", file.assumptions))
 
 
 def show_calibration(result: Calibration) -> RenderableType:
@@ -150,7 +163,8 @@ def as_markdown(comparison: Comparison) -> str:
     summary = [
         f"- {tier}: mean {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in comparison.summary.items()
     ]
-    return "\n".join([_MARKDOWN_HEADING, *map(markdown_row, comparison.runs), "", *summary, ""])
+    heading = _MARKDOWN_HEADING.format(truth_name(comparison.runs))
+    return "\n".join([heading, *map(markdown_row, comparison.runs), "", *summary, ""])
 
 
 def as_csv(comparison: Comparison) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fitcheck.report import charts, estimate, plan, profiling
+from fitcheck.report.comparison import truth_name
 from fitcheck.report.text import flags, mib, percent, printable
 from fitcheck.spec.estimate import Estimate, Result
 from fitcheck.spec.plan import Plan
@@ -127,7 +128,11 @@ def _comparison(result: Comparison) -> Page:
         "charts": [charts.predicted_against_measured(result)],
         "tables": [
             _table("Runs", ["model", "job", *(f">{tier}" for tier in TIERS), "miss"], runs),
-            _table("Spot checks", ["", ">predicted", ">measured", ">error"], spots if len(result.runs) == 1 else []),
+            _table(
+                "Spot checks",
+                ["", ">predicted", f">{truth_name(result.runs)}", ">error"],
+                spots if len(result.runs) == 1 else [],
+            ),
         ],
     }
 
@@ -148,5 +153,6 @@ def _run(file: RunFile) -> Page:
     return {
         "title": file.model_id,
         "headline": f"{file.model_id} on {file.gpu}: {file.config}",
-        "tables": [_table("Measured", ["", ">"], facts.items())],
+        "tables": [_table("On the null GPU" if file.null_gpu else "Measured", ["", ">"], facts.items())],
+        "notes": file.assumptions,
     }

@@ -5,7 +5,8 @@ from pydantic import ConfigDict, Field
 from fitcheck.spec.base import Spec
 
 # Where nobody has published a card's context, these reproduce those of the others to about 200 MiB.
-_CONTEXT_MIB_PER_SM, _CONTEXT_BASE_MIB, _CONTEXT_DOUBT_MIB, _USUAL_SM_COUNT = 4.04, 16, 200, 128
+_CONTEXT_MIB_PER_SM, _CONTEXT_BASE_MIB, _CONTEXT_DOUBT_MIB = 4.04, 16, 200
+USUAL_SM_COUNT = 128
 _SAMPLE_DOUBT_MIB = 15
 
 
@@ -46,7 +47,7 @@ class Gpu(Spec):
         """MiB that a process takes outside torch's allocator."""
         if self.context_mib is not None:
             return self.context_mib
-        return round(_CONTEXT_MIB_PER_SM * (self.sm_count or _USUAL_SM_COUNT) + _CONTEXT_BASE_MIB)
+        return round(_CONTEXT_MIB_PER_SM * (self.sm_count or USUAL_SM_COUNT) + _CONTEXT_BASE_MIB)
 
     @property
     def context_doubt_mib(self) -> float:

@@ -14,7 +14,12 @@ _GROUP = "Measuring"
 
 
 class MeasureSettings(Options):
-    device: str = option("cuda", _GROUP, "cuda, cuda:N or cpu.", pattern=r"(?i)^(cpu|cuda(:\d{1,3})?)$")
+    device: str = option(
+        "cuda",
+        _GROUP,
+        "cuda, cuda:N, cpu, or null: torch's CUDA code with no card, posing as --gpu.",
+        pattern=r"(?i)^(cpu|null|cuda(:\d{1,3})?)$",
+    )
     random_weights: bool = option(False, _GROUP, "Build the model from its config, with no download.")
     warmup_steps: int = option(1, _GROUP, "Steps before the peaks are reset.", ge=1, le=1000)
     measure_steps: int = option(2, _GROUP, "Timed steps.", ge=1, le=10_000)
@@ -83,6 +88,9 @@ class RunFile(Result):
     ranks: list[Measurement] = []
     """Under torchrun: every rank. `measured` is the worst of them."""
     warnings: list[str] = []
+    null_gpu: bool = False
+    """No GPU was involved: `measured` holds the null GPU's figures, with no step time and no context."""
+    assumptions: list[str] = []
 
 
 class Check(Spec):
@@ -104,6 +112,7 @@ class ComparedRun(Spec):
     miss: str | None
     """Where the prediction and the measurement first part."""
     verdict_wrong: bool = False
+    null_gpu: bool = False
 
 
 class TierSummary(Spec):

@@ -1,0 +1,24 @@
+"""A card of the GPU table, as the null GPU poses as it."""
+
+from fitcheck.analysis.verdict import NCCL_MIB
+from fitcheck.nullgpu.library import NullCard
+from fitcheck.spec.base import MIB
+from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.gpu import USUAL_SM_COUNT, Gpu
+
+
+def null_card(gpu: Gpu, devices: int = 1, uses_nccl: bool = False) -> NullCard:
+    """What the context and NCCL would take is kept from the allocator, as on a real card."""
+    if gpu.rocm:
+        raise Unsupported(f"the null GPU poses only as NVIDIA's cards, not {gpu.name}. Use `fitcheck estimate` for it.")
+    outside_mib = gpu.context + (sum(NCCL_MIB) / 2 if uses_nccl else 0)
+    major, minor = gpu.capability
+    return NullCard(
+        name=gpu.device_names[0] if gpu.device_names else gpu.name,
+        major=major,
+        minor=minor,
+        multiprocessors=gpu.sm_count or USUAL_SM_COUNT,
+        devices=devices,
+        capacity_bytes=gpu.capacity_mib * MIB,
+        context_bytes=int(outside_mib * MIB),
+    )

@@ -1,0 +1,36 @@
+"""Makes torch, once it is imported over the runtime, behave as it would on a card."""
+
+import re
+from functools import cache
+from typing import Any
+
+import torch
+
+from . import cluster, collectives, device, host, library, triton
+from .imports import after_import
+
+
+@cache
+def attach() -> list[torch.library.Library]:
+    """For the rest of the process. The cache keeps the wrappers registered."""
+    library.set_compiled_for(compiled_for())
+    aten, c10d = torch.library.Library("aten", "IMPL"), torch.library.Library("c10d", "IMPL")
+    device.install(aten)
+    host.install(aten)
+    collectives.install(c10d)
+    cluster.install()
+    after_import("triton.runtime.jit", triton.adapt_jit)
+    after_import("torch._inductor.runtime.triton_heuristics", triton.adapt_inductor)
+    after_import("deepspeed", _adapt_deepspeed)
+    return [aten, c10d]
+
+
+def compiled_for() -> list[int]:
+    """The compute capabilities that this build of torch has kernels for, such as 86."""
+    return sorted({int(number) for number in re.findall(r"\d+", torch._C._cuda_getArchFlags())})
+
+
+def _adapt_deepspeed(_: Any) -> None:
+    from .deepspeed import adapt
+
+    adapt()

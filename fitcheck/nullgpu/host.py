@@ -1,0 +1,83 @@
+"""Keeps weights on the host from being paged in, so that a model of any size loads in little RAM.
+
+A tensor on the CPU is hollow if it lies in a checkpoint, came from a hollow one, or is a large one filled with random
+numbers. Work on hollow tensors is skipped. All other work on the CPU, such as preparing data, really runs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import library, reads, values
+from .calls import Call, operators_with_kernel, tensors_in, wrap
+from .values import Kind
+
+_LARGE = 1 << 18
+"""Elements. Filling fewer takes about a millisecond."""
+_RANDOM = ("normal_", "uniform_")
+_BESIDES_POINTWISE = (
+    *(*_RANDOM, "copy_", "cat", "fill_", "zero_", "index_select", "mm", "addmm", "_local_scalar_dense"),
+    *("sum", "mean", "amax", "max", "any", "all", "norm", "linalg_vector_norm"),
+    *("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_amp_foreach_non_finite_check_and_unscale_"),
+)
+_CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
+
+
+def install(wrappers: torch.library.Library) -> None:
+    for op in (*operators_with_kernel("aten", "CPU"), torch.ops.aten.copy_.default):
+        if torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _BESIDES_POINTWISE:
+            wrap(wrappers, op, "CPU", _run)
+    from_file = torch.UntypedStorage.from_file
+
+    def mapped(filename: str, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
+        storage = from_file(filename, *args, **kwargs)
+        if str(filename).endswith(_CHECKPOINT_SUFFIXES):
+            values.add_checkpoint(storage)
+        return storage
+
+    torch.UntypedStorage.from_file = staticmethod(mapped)
+
+
+def _run(call: Call) -> Any:
+    if any(values.kind_of(tensor) is Kind.HOLLOW for tensor in call.inputs()):
+        return _skip(call)
+    if 0 not in call.operator.unread:
+        return call.launch()
+    name, target = call.operator.name, call.args[0]
+    if target.numel() > _LARGE and target.dtype.is_floating_point:
+        if name in _RANDOM:
+            return _skip(call)
+        zeroes = name == "zero_" or (name == "fill_" and not isinstance(call.args[1], Tensor) and call.args[1] == 0)
+        if zeroes and target.is_contiguous() and _is_private(target):
+            library.zero(target.data_ptr(), target.nbytes)
+            return target
+    if values.kind_of(target) is Kind.HOLLOW and target.nbytes >= target.untyped_storage().nbytes():
+        values.make_real(target)
+    return call.launch()
+
+
+def _is_private(tensor: Tensor) -> bool:
+    """Whether the CPU's allocator made it. Pages of a file or of shared memory are not zeroed by dropping them."""
+    return bool(tensor.untyped_storage().resizable() and not tensor.is_shared())
+
+
+def _skip(call: Call) -> Any:
+    name = call.operator.name
+    if name == "_local_scalar_dense":
+        reads.note(Kind.HOLLOW)
+        return values.value_of(call.args[0]).item()
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return None
+    if any(not tensor.numel() for tensor in call.written()):  # An out= that the kernel has yet to size.
+        return call.launch()
+    result = call.by_shapes(torch.device("cpu"))
+    for output in call.written() or tensors_in(result):
+        is_small = output.numel() <= values.MOST_FLOATS
+        if is_small and values.kind_of(output) is not Kind.HOLLOW:  # tolist() and numpy() read without an operator.
+            output.fill_(name == "all" or values.placeholder(output.dtype))
+        if is_small and not values.is_inexact(output):
+            reads.note(Kind.HOLLOW)
+        else:
+            values.make_hollow(output)
+    return result

@@ -1,0 +1,85 @@
+"""Loads the runtime into this process, ahead of torch, and talks to it."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from ..spec.errors import Unsupported
+from . import build
+
+_runtime: ctypes.CDLL | None = None
+
+
+class NullCard(NamedTuple):
+    """What the runtime poses as."""
+
+    name: str
+    major: int
+    minor: int
+    multiprocessors: int
+    devices: int
+    capacity_bytes: int
+    context_bytes: int
+    unlimited: bool = False
+    """Requests past the capacity succeed."""
+
+
+def load(cache: Path) -> None:
+    """The dynamic linker binds torch to the first definition that is loaded globally, so this must come first."""
+    global _runtime
+    if _runtime is not None:
+        return
+    folder = build.built(cache)
+    if "torch._C" in sys.modules:
+        raise Unsupported("the null GPU must be loaded before torch is imported. Start it in a process of its own.")
+    _runtime = ctypes.CDLL(str(folder / build.DRIVER), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(folder / build.NVML), ctypes.RTLD_GLOBAL)
+    _runtime.null_pose.argtypes = [ctypes.c_char_p, *[ctypes.c_int] * 4, *[ctypes.c_size_t] * 2, ctypes.c_bool]
+    _runtime.null_zero.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _runtime.null_missing_names.restype = _runtime.null_doubts.restype = ctypes.c_char_p
+    _runtime.null_managed_bytes.restype = ctypes.c_size_t
+    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+
+
+def is_loaded() -> bool:
+    return _runtime is not None
+
+
+def _loaded() -> ctypes.CDLL:
+    assert _runtime is not None, "load() comes first"
+    return _runtime
+
+
+def pose(card: NullCard) -> None:
+    """torch reads a card's properties once, so this must come before its first use of CUDA."""
+    _loaded().null_pose(card.name.encode(), *card[1:])
+
+
+def set_compiled_for(capabilities: list[int]) -> None:
+    _loaded().null_compiled_for((ctypes.c_int * len(capabilities))(*capabilities), ctypes.c_size_t(len(capabilities)))
+
+
+def missing() -> list[str]:
+    """The entry points that were called and are not implemented."""
+    return list(_loaded().null_missing_names().decode().splitlines())
+
+
+def doubts() -> list[str]:
+    """Memory that a card would have taken, in amounts that cannot be known here."""
+    return list(_loaded().null_doubts().decode().splitlines())
+
+
+def add_doubt(what: str) -> None:
+    _loaded().null_doubt(what.encode())
+
+
+def managed_bytes() -> int:
+    """All the managed memory that was asked for, as paged optimizers do."""
+    return int(_loaded().null_managed_bytes())
+
+
+def zero(address: int, nbytes: int) -> None:
+    """Zero private memory without paging it in."""
+    _loaded().null_zero(address, nbytes)
