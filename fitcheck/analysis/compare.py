@@ -11,6 +11,7 @@ from fitcheck.analysis.traced import on_cpu
 from fitcheck.sources.runs import Run
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.job import Job
 from fitcheck.spec.profile import DeviceProfile, Profile
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, Measurement, TierSummary
 from fitcheck.spec.target import CPU
@@ -41,17 +42,20 @@ class Predictor:
         self.profile, self.engine, self.use_cache = profile or Profile(), engine, use_cache
         self._known: dict[str, tuple[Figures, Verdict | None]] = {}
 
-    def predict(self, run: Run) -> tuple[Figures, Verdict | None]:
+    def predict(self, run: Run, torch_version: str | None = None) -> tuple[Figures, Verdict | None]:
+        """For the release of torch that ran it, unless another is named."""
         job, gpu = run.job, run.gpu()
+        if torch_version:
+            job = job.model_copy(update={"torch_version": torch_version})
         key = json.dumps(
             [run.file.full_config or run.file.model_id, run.file.mode, job.model_dump(), gpu and gpu.model_dump()]
         )
         if key not in self._known:
-            self._known[key] = self._predict(run)
+            self._known[key] = self._predict(run, job)
         return self._known[key]
 
-    def _predict(self, run: Run) -> tuple[Figures, Verdict | None]:
-        model, job, gpu = run.model(), run.job, run.gpu()
+    def _predict(self, run: Run, job: Job) -> tuple[Figures, Verdict | None]:
+        model, gpu = run.model(), run.gpu()
         calibration = self.profile.devices.get(gpu.key if gpu else "cpu")
         serving = run.file.mode == "infer"
         if gpu is None:

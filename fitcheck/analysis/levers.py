@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fitcheck.sources.places import modelled_release
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
@@ -49,7 +50,8 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
     if (job.eval_batch_size or 0) > job.batch_size:
         yield Lever("a smaller evaluation batch", {"eval_batch_size": job.batch_size}, "slower evaluation", True)
     if "expandable_segments" not in job.alloc_conf:
-        yield Lever("expandable segments", {"alloc_conf": "expandable_segments:True"}, "set PYTORCH_ALLOC_CONF", True)
+        variable = "PYTORCH_ALLOC_CONF" if modelled_release(job.torch_version) >= (2, 10) else "PYTORCH_CUDA_ALLOC_CONF"
+        yield Lever("expandable segments", {"alloc_conf": "expandable_segments:True"}, f"set {variable}", True)
 
     if job.precision != half and (job.precision == "fp32" or half == "fp16"):
         yield Lever(f"{half} weights", {"precision": half}, "other rounding", False)

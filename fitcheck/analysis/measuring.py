@@ -10,12 +10,13 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.analysis.request import Request
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import choose_gpu
-from fitcheck.sources.places import cache_folder, library_versions
+from fitcheck.sources.places import cache_folder, library_versions, modelled_release
 from fitcheck.sources.runs import Run
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
+from fitcheck.spec.release import release_name
 from fitcheck.spec.run import ComparedRun, MeasureSettings, RunFile
 
 if TYPE_CHECKING:
@@ -46,9 +47,15 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
         notes += caveats.warnings(request.model, job, gpu)
     elif job.precision != "fp32":
         notes.append(f"Many CPUs only emulate {job.precision}, so this may take minutes; --precision fp32 is faster.")
+    release = modelled_release(job.torch_version)
+    if release != modelled_release(None):
+        notes.append(
+            f"--torch-version {job.torch_version} only affects the prediction; "
+            f"the step runs on the installed torch {library_versions()['torch']}."
+        )
     preflight.refuse_what_cannot_run(job, gpu is not None)
     tell(notes)
-    job = job.but(gpu=gpu and gpu.key, vram_mib=None)
+    job = job.but(gpu=gpu and gpu.key, vram_mib=None, torch_version=release_name(release))
     if on_null_gpu:
         with null.hollow_model(request.model, job) as model, null.naming_what_is_missing():
             ranks = runner.measure_ranks(model, job, settings.but(random_weights=False), probe)
@@ -107,7 +114,7 @@ def _open_null_gpu(job: Job, notes: list[str]) -> "Probe":
 def add_prediction(file: RunFile, predictor: Predictor) -> ComparedRun | None:
     """A prediction that fails must not cost the measurement."""
     try:
-        predicted, verdict = predictor.predict(Run("this run", file))
+        predicted, verdict = predictor.predict(Run("this run", file), file.job and file.job.torch_version)
     except FitcheckError as error:
         file.warnings.append(f"There is no prediction: {error}")
         return None

@@ -8,6 +8,9 @@ import tiny
 from runs import invented_run, older_run
 from support import estimate
 
+from fitcheck.analysis.compare import Predictor
+from fitcheck.analysis.levers import levers
+from fitcheck.analysis.measuring import add_prediction
 from fitcheck.replay.snapshot import memory_snapshot
 from fitcheck.replay.tape import Allocation, Tape
 from fitcheck.sources.places import torch_release
@@ -54,6 +57,27 @@ def test_cublaslt_keeps_a_workspace_of_its_own_up_to_2_11(bias, checkpoints, thr
 def test_a_plan_keeps_the_release_in_its_commands(folder, cli):
     answer = cli("plan", folder, "--search gpu --seq-len 64 --torch-version 2.10 --json").json
     assert {(it["options"]["torch_version"], it["job"]["torch_version"]) for it in answer["choices"]} == {("2.10",) * 2}
+
+
+@pytest.mark.parametrize(("release", "variable"), [("2.9", "PYTORCH_CUDA_ALLOC_CONF"), ("2.10", "PYTORCH_ALLOC_CONF")])
+def test_advice_names_the_variable_that_the_release_reads(release, variable):
+    answer = estimate(tiny.model(), seq_len=64, torch_version=release)
+    assert f"set {variable}" in [lever.cost for lever in levers(tiny.model(), answer.job, answer, "bf16")]
+
+
+def test_measure_cannot_choose_its_torch_and_says_so(folder, cli):
+    outcome = cli("measure", folder, "--device cpu --random-weights --precision fp32 --seq-len 16 --torch-version 2.4")
+    assert outcome.code == 0
+    assert "--torch-version 2.4 only affects the prediction" in " ".join(outcome.err.split())
+
+
+def test_only_the_prediction_beside_a_run_follows_the_option(tmp_path):
+    ran = invented_run(1, 64) | {"gpu": "h100", "versions": {"torch": "2.13.0"}}
+    ran["job"]["torch_version"] = "2.10"
+    (tmp_path / "run.json").write_text(json.dumps(ran))
+    ((run,), _), predictor = read_runs([tmp_path]), Predictor()
+    add_prediction(run.file, predictor)
+    assert (run.file.predicted["attention"], predictor.predict(run)[0]["attention"]) == ("sdpa flash", "sdpa cudnn")
 
 
 def test_serving_takes_it_under_transformers_only(folder, cli):
