@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.workload import anatomy, quantization
+from fitcheck.workload import anatomy, quantization, zero
 from fitcheck.workload.blueprint import DTYPES, Blueprint
 from fitcheck.workload.libraries import swap
 
@@ -54,12 +54,17 @@ def dtype_names(dtypes: Iterable[torch.dtype]) -> str | None:
     return "+".join(sorted({str(dtype).removeprefix("torch.") for dtype in dtypes})) or None
 
 
+def _own_part(parameter: nn.Parameter) -> torch.Tensor:
+    """ZeRO-3 empties a parameter, and keeps this rank's partition beside it."""
+    return anatomy.local(getattr(parameter, "ds_tensor", parameter))
+
+
 def weight_breakdown(model: nn.Module) -> dict[str, float]:
     """In MiB, under the names of the older run files. Adapters count as fp32, as they do there."""
     sizes: Counter[str] = Counter(dict.fromkeys(("nf4_packed", "quant_scales", "unquantized_fp32", "other"), 0))
     for parameter in model.parameters():
         packed, wide = quantization.is_packed(parameter), parameter.dtype == torch.float32
-        sizes["nf4_packed" if packed else "unquantized_fp32" if wide else "other"] += anatomy.local(parameter).nbytes
+        sizes["nf4_packed" if packed else "unquantized_fp32" if wide else "other"] += _own_part(parameter).nbytes
     scales = {id(it): it.nbytes for module in model.modules() for it in anatomy.quantization_scales(module)}
     sizes["quant_scales"] = sum(scales.values())
     return {name: nbytes / MIB for name, nbytes in sizes.items()}
@@ -70,8 +75,10 @@ def audit(model: Any, blueprint: Blueprint, witness: Witness, state_dtypes: set[
     sizes: Counter[torch.dtype] = Counter()
     for name, parameter in model.named_parameters():
         if "lora_" not in name and parameter.is_floating_point() and not quantization.is_packed(parameter):
-            sizes[parameter.dtype] += parameter.numel()
+            sizes[parameter.dtype] += _own_part(parameter).numel()
     allowed = {blueprint.dtype} | ({torch.float32} if bnb or (job.sharded and job.autocast != "off") else set())
+    if job.zero_stage:
+        allowed = {zero.dtype_of(job)}
     weights = [dtype for dtype, _ in sizes.most_common(1) if not blueprint.model.quantization]
     packed = any(type(module).__name__ in ("Linear4bit", "Linear8bitLt") for module in model.modules())
     attention = model.config.get_text_config()._attn_implementation

@@ -3,15 +3,17 @@
 import copy
 import tempfile
 from collections import defaultdict
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import transformers
 from torch import nn
 
+from fitcheck.measure import zero
 from fitcheck.measure.probes import Probe, Reading
 from fitcheck.sources.places import torch_release
 from fitcheck.spec.errors import FitcheckError, Unsupported, first_line
+from fitcheck.spec.job import Job
 from fitcheck.spec.target import CPU, Target
 from fitcheck.workload import anatomy
 from fitcheck.workload.blueprint import Blueprint
@@ -83,6 +85,9 @@ class RealMachine:
                     parameter.data = parameter.data.clone()
         return model if "device_map" in settings or blueprint.stays_on_host else model.to(self.device)
 
+    def on_host(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def adopt(self, model: nn.Module) -> None:
         self._model = model
 
@@ -126,5 +131,5 @@ class RealMachine:
         # Every rank loads the same weights, so nothing is broadcast.
         return nn.parallel.DistributedDataParallel(model, init_sync=False, broadcast_buffers=False)
 
-    def zero_optimizer(self, model: nn.Module) -> Any:
-        raise Unsupported("measure runs DDP and FSDP, not ZeRO. Use `fitcheck estimate` for it.")
+    def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
+        return zero.initialize(model, job, self.device)

@@ -39,9 +39,11 @@ def open_device(name: str, notes: list[str]) -> Probe:
 
 
 def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
-    if job.zero_stage or job.parallel == "device-map":
-        raise Unsupported(f"measure runs DDP and FSDP, not {job.parallel}. Use `fitcheck estimate` for it.")
-    if job.num_gpus != int(os.environ.get("WORLD_SIZE", 1)) or (job.fsdp and "RANK" not in os.environ):
+    if job.parallel == "device-map":
+        raise Unsupported("measure runs DDP, FSDP and ZeRO, not device-map. Use `fitcheck estimate` for it.")
+    if job.zero_stage and not on_gpu:
+        raise Unsupported(f"--parallel {job.parallel} needs a GPU. Use --device null, or `fitcheck estimate`.")
+    if job.num_gpus != int(os.environ.get("WORLD_SIZE", 1)) or (job.sharded and "RANK" not in os.environ):
         raise FitcheckError(
             f"start one process for each GPU: torchrun --nproc-per-node {job.num_gpus} -m fitcheck measure ..."
         )
@@ -54,6 +56,7 @@ def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
         "--offload-activations": (job.offload_activations, "torch"),
         f"--sdpa-backend {job.sdpa_backend}": (job.sdpa_backend in ("efficient", "cudnn"), "torch"),
         "--parallel fsdp": (job.parallel == "fsdp", "torch"),
+        f"--parallel zero{job.zero_stage}": (job.zero_stage > 0, "deepspeed"),
         f"--optimizer {job.optimizer}": (job.optimizer.startswith("paged"), "bitsandbytes"),
     }
     anywhere = {

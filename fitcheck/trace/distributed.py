@@ -1,15 +1,18 @@
 """Rank 0 of a cluster that is not there, so that torch's real FSDP runs on meta."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from fitcheck.spec.errors import Unsupported
+from fitcheck.trace import host
 from fitcheck.trace.ledger import Ledger
 from fitcheck.trace.recorder import Recorder
 from fitcheck.workload.libraries import swap
@@ -22,6 +25,16 @@ def _nothing(*_: object, **__: object) -> None:
 def _first_chunk(tensor: torch.Tensor, count: int, dim: int) -> list[torch.Tensor]:
     """Rank 0 reads no other, and making one for each rank would cost time in proportion to their number."""
     return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // count))]
+
+
+def _outside_inner_units(module: nn.Module) -> list[nn.Module]:
+    """The modules that belong to FSDP's unit itself, breadth first."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    found = [module]
+    for parent in found:
+        found += [child for child in parent.children() if not isinstance(child, FullyShardedDataParallel)]
+    return found
 
 
 class _Event:
@@ -61,10 +74,29 @@ def _device_module(ledger: Ledger) -> SimpleNamespace:
     )
 
 
+def _split_that_keeps_its_stream(ledger: Ledger) -> Callable[..., Any]:
+    """Autograd runs an operator's backward pass on the stream of its forward pass, which it cannot see on meta.
+
+    FSDP splits a flat parameter on the stream that gathered it, so the flat gradient comes from that stream's pool.
+    """
+    split = torch.split
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        parts, stream = split(*args, **kwargs), ledger.stream
+        if stream and parts and (node := parts[0].grad_fn) is not None:
+            switch = ExitStack()
+            node.register_prehook(lambda _: switch.enter_context(swap(ledger, "stream", stream)))
+            node.register_hook(lambda *_: switch.close())
+        return parts
+
+    return traced
+
+
 @contextmanager
 def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
-    from torch.distributed.fsdp import _flat_param, _init_utils
-    from torch.distributed.fsdp._fully_shard import _fsdp_param
+    from torch.distributed import _functional_collectives
+    from torch.distributed.fsdp import _flat_param, _init_utils, _runtime_utils
+    from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -74,12 +106,35 @@ def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
     def same_storage(left: torch.Tensor, right: torch.Tensor) -> bool:
         return left.untyped_storage() is right.untyped_storage()  # Every meta tensor has the same address.
 
+    def move_states(parameters: list[torch.Tensor], buffers: list[torch.Tensor], _: object = None) -> None:
+        """A unit comes from the host whole, before it is sharded."""
+        for tensor in (*parameters, *buffers):
+            host.bring_to_device(tensor, recorder.ledger)
+
+    def move_module(module: nn.Module, *_: object) -> None:
+        own = _outside_inner_units(module)
+        move_states(
+            [it for part in own for it in part.parameters(False)], [it for part in own for it in part.buffers(False)]
+        )
+
+    def catch_all_reshard(state: object, reshard: Callable[..., None] = _runtime_utils._catch_all_reshard) -> None:
+        """It tells a gathered unit from a sharded one by the address."""
+        with swap(torch.Tensor, "data_ptr", lambda tensor: id(tensor.untyped_storage())):
+            reshard(state)
+
+    device_module = _device_module(recorder.ledger)
     with ExitStack() as stack:
         for owner, name, value in [
-            (torch, "meta", _device_module(recorder.ledger)),
+            (torch, "meta", device_module),
+            (torch.accelerator, "current_stream", device_module.current_stream),
+            (torch, "split", _split_that_keeps_its_stream(recorder.ledger)),
+            (_runtime_utils, "_catch_all_reshard", catch_all_reshard),
             (FSDPParamGroup, "_validate_no_meta_params", _nothing),
             (_init_utils, "_need_to_materialize_module", lambda *_: (False, False)),
             (_init_utils, "_get_device_from_device_id", lambda *_: torch.device("meta")),
+            (_init_utils, "_move_module_to_device", move_module),
+            (_fsdp_init, "_move_states_to_device", move_states),
+            (_functional_collectives, "_maybe_wrap_tensor", lambda tensor: tensor),  # On meta the wrapper is a copy.
             (_flat_param, "_same_storage", same_storage),
             (_fsdp_param, "_chunk_with_empty", _first_chunk),
             (torch.Tensor, "record_stream", _nothing),

@@ -1,5 +1,7 @@
 """The Machine that a Workload runs on while it is traced."""
 
+import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 from fitcheck.replay.tape import HOST, Fold
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
-from fitcheck.trace import device_map, folding, loading, packed
+from fitcheck.trace import device_map, folding, loading, offload, packed
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.standins import ddp, liger, losses, zero
 from fitcheck.workload import anatomy, quantization
@@ -25,9 +27,10 @@ class MetaMachine:
         self.recorder, self.ledger, self.target = recorder, recorder.ledger, recorder.target
         self.job, self.may_fold = job, may_fold
         self.fold: Fold | None = None
-        self.trainable: list[nn.Parameter] = []
+        self._trainable: list[weakref.ref[nn.Parameter]] = []
+        """Weak, since FSDP replaces the parameters and the old ones must be freed."""
         self._offloads = job.fsdp and job.offload == "all"
-        self._zero: zero.ZeroOptimizer | None = None
+        self._zero_buffers = zero.Buffers(self.ledger)
 
     def load(self, blueprint: Blueprint) -> nn.Module:
         ledger, bnb = self.ledger, blueprint.bnb_config
@@ -49,10 +52,13 @@ class MetaMachine:
             loading.load_with_device_map(
                 model, ledger, final_bytes, None if blueprint.stored_in_bnb else blueprint.dtype
             )
-        elif not blueprint.stays_on_host or self.job.zero_stage in (1, 2):
+        elif not blueprint.stays_on_host:
             loading.move_module_by_module(model, ledger)
         ledger.module = ""
         return model
+
+    def on_host(self) -> AbstractContextManager[None]:
+        return self.ledger.paused()
 
     def adopt(self, model: nn.Module) -> None:
         self.recorder.scopes.name(model)
@@ -64,17 +70,15 @@ class MetaMachine:
                     with self.ledger.paused():
                         self.ledger.track(anatomy.local(tensor), "parameter")
                     self.ledger.label(tensor, "lora" if adapter else "weight", name)
-        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad] or self.trainable
+        self._trainable = [weakref.ref(it) for it in model.parameters() if it.requires_grad] or self._trainable
 
     def mark(self, label: str) -> None:
-        if self._zero:
-            self._zero.enter(label)
         if self.ledger.phase == "backward":
-            for parameter in self.trainable:
-                if parameter.grad is not None:
+            for parameter in (reference() for reference in self._trainable):
+                if parameter is not None and parameter.grad is not None:
                     self.ledger.label(parameter.grad, "gradient")
-                    if self._offloads and label == "optimizer":
-                        self._move_to_host(parameter.grad)
+                    if self._offloads and label == "optimizer":  # FSDP keeps it on the card until now.
+                        offload.move_to_host(parameter.grad, self.ledger)
         self.ledger.mark(label)
         if self._offloads:
             self.ledger.stream = HOST if label == "optimizer" else 0
@@ -82,11 +86,7 @@ class MetaMachine:
     def offload_parameters(self, model: nn.Module) -> None:
         """FSDP's offload: shards, their gradients and the optimizer live on the host."""
         for parameter in model.parameters() if self._offloads else ():
-            self._move_to_host(parameter)
-
-    def _move_to_host(self, tensor: torch.Tensor) -> None:
-        if entry := self.ledger.entry(anatomy.local(tensor)):
-            entry.stream = HOST
+            offload.keep_on_host(parameter, self.ledger)
 
     def empty_cache(self) -> None:
         self.ledger.mark("empty_cache")
@@ -106,9 +106,8 @@ class MetaMachine:
     def replicate(self, model: nn.Module) -> nn.Module:
         return ddp.replicate(model, self.ledger)
 
-    def zero_optimizer(self, model: nn.Module) -> Any:
-        self._zero = zero.ZeroOptimizer(model, self.job, self.ledger)
-        return self._zero
+    def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
+        return zero.initialize(model, job, self._zero_buffers)
 
     def _packed_format(self, blueprint: Blueprint) -> packed.Format | None:
         """How the checkpoint's weights stay packed on the GPU, if they do and bitsandbytes is not what packs them."""

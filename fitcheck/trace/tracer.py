@@ -12,7 +12,7 @@ from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
-from fitcheck.trace import device_map, distributed, folding
+from fitcheck.trace import device_map, distributed, folding, offload
 from fitcheck.trace.kernels import attention, bnb
 from fitcheck.trace.machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
@@ -87,6 +87,8 @@ def tracing(workload: Workload | Generation, machine: MetaMachine, fold_tokens: 
         stack.enter_context(state_space.scans(recorder, modules, job.fused_kernels, fold_tokens))
         if job.fsdp:
             stack.enter_context(distributed.fake_cluster(recorder, job.num_gpus))
+        if job.fsdp and job.offload == "all":
+            stack.enter_context(offload.shards_in_transit(recorder.ledger))
         stack.enter_context(recording(recorder, modules))
         yield
 
@@ -96,6 +98,8 @@ def _record(
 ) -> Tape:
     workload.load()
     machine.offload_parameters(workload.model)
+    if isinstance(workload, Workload) and workload.reference is not None:
+        machine.offload_parameters(workload.reference)
     if "device_map" in machine.ledger.facts:
         device_map.connect(workload.base, machine.recorder)
     if prepare:

@@ -22,6 +22,8 @@ def fuse_head(model: Any, head_loss: HeadLoss, gathers_rows: bool) -> None:
         hidden = model.base_model(**inputs)[0][:, :-1]
         targets = labels[:, 1:]
         weight = model.get_output_embeddings().weight
+        if hasattr(weight, "full_tensor"):  # Under FSDP2 the head is still sharded, unless it shares the norm's unit.
+            weight = weight.full_tensor()
         if gathers_rows:
             labelled = targets != -100
             losses = head_loss(hidden[labelled], weight, targets[labelled])

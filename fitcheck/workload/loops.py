@@ -67,7 +67,11 @@ class PlainLoop:
 
     def backward(self, loss: torch.Tensor) -> None:
         self.machine.mark("backward")
-        self.scaler.scale(loss.mean() if loss.ndim else loss).backward()
+        loss = loss.mean() if loss.ndim else loss
+        if self.job.zero_stage:
+            self.model.backward(loss)
+        else:
+            self.scaler.scale(loss).backward()
 
     def predict(self, batch: batches.Batch) -> torch.Tensor | None:
         """One evaluation batch; its logits if they are gathered."""
@@ -111,7 +115,7 @@ class TrainerLoop(PlainLoop):
                 self.machine.mark("forward")
                 self.backward(self.compute_loss(batch))
         self.machine.mark("optimizer")
-        self.updater.step(self.scaler, None if self.job.zero_stage else self._clip)
+        self.updater.step(self.scaler, self._clip)
         self.updater.zero_grad()
 
     def forward(self, batch: batches.Batch, model: Any = None) -> Any:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from fitcheck.spec.job import Job
 from fitcheck.spec.target import Target
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ class Machine(Protocol):
 
     def load(self, blueprint: Blueprint) -> torch.nn.Module:
         """The base model, on the device, or on the host where the blueprint says that it is sharded from there."""
+
+    def on_host(self) -> AbstractContextManager[None]:
+        """For work on a model that is still on the host."""
 
     def adopt(self, model: torch.nn.Module) -> None:
         """The model has gained or changed parameters."""
@@ -41,5 +46,5 @@ class Machine(Protocol):
     def replicate(self, model: torch.nn.Module) -> torch.nn.Module:
         """Wrap the model in DistributedDataParallel."""
 
-    def zero_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
-        """Partition the model as DeepSpeed does, and give the optimizer that steps it."""
+    def zero_engine(self, model: torch.nn.Module, job: Job) -> torch.nn.Module:
+        """Wrap the model in DeepSpeed's engine, which runs the backward pass and the optimizer too."""

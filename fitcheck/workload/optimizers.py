@@ -11,7 +11,8 @@ from fitcheck.workload import anatomy
 from fitcheck.workload.blueprint import DTYPES
 
 LEARNING_RATE = 1e-5
-Parameters = list[torch.Tensor]
+Parameters = list[Any]
+"""Tensors, or torch's groups of them."""
 
 
 def _bitsandbytes(name: str) -> Callable[[Parameters], Any]:
@@ -70,7 +71,7 @@ class CastAdamW(torch.optim.Optimizer):
 class Updater:
     """What turns gradients into new weights: one or two optimizers, and any fp32 master copy."""
 
-    def __init__(self, model: nn.Module, job: Job, ready: Any = None) -> None:
+    def __init__(self, model: nn.Module, job: Job) -> None:
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.trainable = list(named.values())
         self.masters: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -84,7 +85,7 @@ class Updater:
             # bitsandbytes knows no DTensor, so it gets each rank's shard, as torchao's 8-bit optimizers do.
             named = {name: nn.Parameter(anatomy.local(parameter).detach()) for name, parameter in named.items()}
             self.shards = list(zip(self.updated, named.values(), strict=True))
-        self.optimizers = [ready] if ready is not None else _optimizers(named, job)
+        self.optimizers = _optimizers(named, job)
 
     def zero_grad(self) -> None:
         for parameter in self.trainable:
@@ -110,8 +111,29 @@ class Updater:
 
     def state(self) -> Iterator[torch.Tensor]:
         for optimizer in self.optimizers:
-            for state in optimizer.state.values():
-                yield from (anatomy.local(value) for value in state.values() if isinstance(value, torch.Tensor))
+            yield from _state(optimizer)
+
+
+class ZeroUpdater:
+    """DeepSpeed's engine scales, clips and drops the gradients itself, and keeps its own fp32 partitions."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self.masters: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def zero_grad(self) -> None:
+        """The engine's step has done it."""
+
+    def step(self, *_: object) -> None:
+        self.engine.step()
+
+    def state(self) -> Iterator[torch.Tensor]:
+        return _state(self.engine.basic_optimizer)
+
+
+def _state(optimizer: Any) -> Iterator[torch.Tensor]:
+    for state in optimizer.state.values():
+        yield from (anatomy.local(value) for value in state.values() if isinstance(value, torch.Tensor))
 
 
 def _optimizers(named: dict[str, torch.Tensor], job: Job) -> list[Any]:

@@ -1,4 +1,4 @@
-"""DDP, FSDP and FSDP2, set up as accelerate sets them up for Trainer."""
+"""DDP, FSDP, FSDP2 and ZeRO, set up as accelerate sets them up for Trainer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,21 +9,49 @@ from torch import nn
 
 from fitcheck.spec.job import Job
 from fitcheck.workload import anatomy
-from fitcheck.workload.blueprint import DTYPES
+from fitcheck.workload.blueprint import DTYPES, Blueprint
 from fitcheck.workload.machine import Machine
 
 
 def distribute(model: nn.Module, job: Job, machine: Machine) -> nn.Module:
+    if job.zero_stage:
+        return machine.zero_engine(model, job)
     if job.fsdp:
-        return (_fsdp if job.parallel == "fsdp" else _fsdp2)(model, job, machine.device)
-    if job.parallel == "ddp" and job.num_gpus > 1 and any(parameter.requires_grad for parameter in model.parameters()):
-        return machine.replicate(model)
+        model = (_fsdp if job.parallel == "fsdp" else _fsdp2)(model, job, machine.device)
+    elif job.parallel == "ddp" and job.num_gpus > 1 and any(it.requires_grad for it in model.parameters()):
+        model = machine.replicate(model)
+    machine.adopt(model)
     return model
+
+
+def place_reference(model: nn.Module, job: Job, machine: Machine) -> nn.Module:
+    """DPO's frozen second model. Under FSDP2, TRL makes all of it one unit, which is gathered whole."""
+    machine.adopt(model)
+    if job.parallel != "fsdp2":
+        return distribute(model, job, machine)
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(model, reshard_after_forward=job.sharding != "grad-op", **_fsdp2_settings(job, machine.device))
+    machine.adopt(model)
+    return model
+
+
+def upcast_before_sharding(model: nn.Module, blueprint: Blueprint) -> None:
+    """Under FSDP2 with mixed precision accelerate keeps what is trained in fp32, unless the model is quantized."""
+    job = blueprint.job
+    if job.parallel == "fsdp2" and job.autocast != "off" and blueprint.bnb_config is None:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
 
 
 @contextmanager
 def gradient_sync(model: Any, enabled: bool) -> Iterator[None]:
     """While it accumulates, Trainer skips the reduction; FSDP then keeps whole, unsharded gradients."""
+    if hasattr(model, "set_gradient_accumulation_boundary"):  # DeepSpeed decides by its stage what to reduce.
+        model.set_gradient_accumulation_boundary(enabled)
+        yield
+        return
     if hasattr(model, "set_requires_gradient_sync"):
         model.set_requires_gradient_sync(enabled)
     with model.no_sync() if not enabled and hasattr(model, "no_sync") else nullcontext():
@@ -47,22 +75,18 @@ def _mesh(job: Job, device: torch.device) -> Any:
     return init_device_mesh(device.type, (job.num_gpus,))
 
 
-def _offloads(job: Job, device: torch.device) -> bool:
-    """A meta tensor cannot change places with a host tensor, so in a trace the Machine does the offloading."""
-    return job.offload == "all" and device.type != "meta"
-
-
-def _upcast_trainable(model: nn.Module, job: Job) -> None:
-    """Under mixed precision accelerate keeps the trainable shards in fp32."""
-    for parameter in model.parameters():
-        if job.autocast != "off" and parameter.requires_grad:
-            parameter.data = parameter.data.float()
+def _upcast_shards(model: Any) -> None:
+    """Under FSDP with mixed precision accelerate converts the trained shards to fp32, after sharding."""
+    for unit in model.fsdp_modules(model):
+        shard = unit._flat_param
+        if shard is not None and shard.requires_grad and shard.dtype != torch.float32:
+            shard.data = shard.data.float()
+            unit._handle._orig_param_dtype = torch.float32
 
 
 def _fsdp(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
     from torch.distributed import fsdp
 
-    _upcast_trainable(model, job)
     layers, mesh = set(_layers(model)), _mesh(job, device)
 
     def is_unit(module: nn.Module, recurse: bool, **_: object) -> bool:
@@ -73,30 +97,66 @@ def _fsdp(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
 
     strategy = "HYBRID_SHARD" if mesh.ndim == 2 else "SHARD_GRAD_OP" if job.sharding == "grad-op" else "FULL_SHARD"
     dtype = DTYPES.get(job.autocast)
-    return fsdp.FullyShardedDataParallel(
+    sharded = fsdp.FullyShardedDataParallel(
         model,
         device_mesh=mesh,
         device_id=device,
         auto_wrap_policy=is_unit,
         sharding_strategy=fsdp.ShardingStrategy[strategy],
         mixed_precision=fsdp.MixedPrecision(dtype, dtype, dtype) if dtype else None,
-        cpu_offload=fsdp.CPUOffload(_offloads(job, device)),
+        # A meta tensor cannot change places with a host tensor, so in a trace the Machine does the offloading.
+        cpu_offload=fsdp.CPUOffload(job.offload == "all" and device.type != "meta"),
         use_orig_params=job.no_lora and any(not p.requires_grad for p in model.parameters()),
     )
+    if dtype:
+        _upcast_shards(sharded)
+    return sharded
 
 
-def _fsdp2(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
+def _fsdp2_settings(job: Job, device: torch.device) -> dict[str, Any]:
     from torch.distributed import fsdp
 
-    _upcast_trainable(model, job)
     dtype = DTYPES.get(job.autocast)
-    settings = {
+    return {
         "mesh": _mesh(job, device),
         "mp_policy": fsdp.MixedPrecisionPolicy(dtype, dtype),
         "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda")
-        if _offloads(job, device)
+        if job.offload == "all"
         else fsdp.OffloadPolicy(),
     }
-    for layer in reversed(_layers(model)):
-        fsdp.fully_shard(layer, reshard_after_forward=job.sharding != "grad-op", **settings)
+
+
+def _fsdp2(model: Any, job: Job, device: torch.device) -> nn.Module:
+    """Each layer is a unit, and so is the embedding. The last norm and the head are one, which stays gathered."""
+    from torch.distributed import fsdp
+
+    settings, reshard = _fsdp2_settings(job, device), job.sharding != "grad-op"
+    for layer in _inner_first(model, set(_layers(model))):
+        fsdp.fully_shard(layer, reshard_after_forward=reshard, **settings)
+    embedding, head = _input_embedding(model), model.get_output_embeddings()
+    tied = embedding is not None and getattr(embedding, "weight", None) is getattr(head, "weight", False)
+    if embedding is not None and not tied:
+        fsdp.fully_shard(embedding, reshard_after_forward=reshard, **settings)
+    tail = [module for module in (_last_norm(model), embedding if tied else None, head) if module is not None]
+    if tail:
+        fsdp.fully_shard(tail, reshard_after_forward=False, **settings)
     return fsdp.fully_shard(model, **settings)
+
+
+def _inner_first(module: nn.Module, wanted: set[nn.Module]) -> list[nn.Module]:
+    found = [it for child in module.children() for it in _inner_first(child, wanted)]
+    return list(dict.fromkeys([*found, module] if module in wanted else found))
+
+
+def _input_embedding(model: Any) -> nn.Module | None:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:  # A convolutional model has none.
+        return None
+
+
+def _last_norm(model: Any) -> nn.Module | None:
+    """accelerate looks one level down only, so under peft it finds none."""
+    body = getattr(model, model.base_model_prefix, None)
+    norms = [child for child in body.children() if "Norm" in type(child).__name__] if body is not None else []
+    return norms[-1] if norms else None

@@ -1,5 +1,6 @@
 """The Workload: a Job's model, adapters and optimizer, and the loop that steps them."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,11 +8,11 @@ import torch
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
-from fitcheck.workload import anatomy, attention, batches, checkpointing, loops, lora, parallel, quantization
+from fitcheck.workload import anatomy, attention, batches, checkpointing, loops, lora, parallel, quantization, zero
 from fitcheck.workload.blueprint import Blueprint
 from fitcheck.workload.head_loss import fuse_head
 from fitcheck.workload.machine import Machine
-from fitcheck.workload.optimizers import Updater
+from fitcheck.workload.optimizers import Updater, ZeroUpdater
 
 
 class Workload:
@@ -29,17 +30,17 @@ class Workload:
         self._freeze()
         if job.grad_checkpoint:
             checkpointing.enable_checkpointing(self.base, job.checkpoint_layers)
-        self.adapted: Any = self.base if job.no_lora else lora.add_adapters(self.base, job, self.notes)
+        with machine.on_host() if self.blueprint.stays_on_host else nullcontext():
+            self.adapted: Any = self.base if job.no_lora else lora.add_adapters(self.base, job, self.notes)
+            parallel.upcast_before_sharding(self.adapted, self.blueprint)
         self.adapted.train()
         self.census = anatomy.census(self.adapted)
         machine.adopt(self.adapted)
         if job.loop == "dpo" and job.no_lora:
-            self.reference = parallel.distribute(self._load_base().eval().requires_grad_(False), job, machine)
-            machine.adopt(self.reference)
+            self.reference = parallel.place_reference(self._load_base().eval().requires_grad_(False), job, machine)
         self.model: Any = parallel.distribute(self.adapted, job, machine)
-        machine.adopt(self.model)
         machine.mark("loaded")
-        self.updater = Updater(self.model, job, machine.zero_optimizer(self.model) if job.zero_stage else None)
+        self.updater = ZeroUpdater(self.model) if job.zero_stage else Updater(self.model, job)
         self.loop = loops.LOOPS[job.loop](self)
 
     def step(self) -> None:
@@ -56,6 +57,7 @@ class Workload:
     def _refuse_mismatches(self) -> None:
         job, blueprint = self.job, self.blueprint
         _ = blueprint.config
+        zero.refuse_optimizer(job)
         if self.loss != "standard" and not blueprint.generates_text:
             raise Unsupported(
                 "TRL's loops and the fused losses are for causal language models. "

@@ -45,7 +45,8 @@ def test_stored_weights(model, cli):
         ("", "Add --random-weights"),
         ("--flash-attn", "needs a GPU"),
         ("--num-gpus 2", "torchrun --nproc-per-node 2"),
-        ("--parallel zero3", "not zero3"),
+        ("--parallel zero3", "zero3 needs a GPU"),
+        ("--parallel device-map", "not device-map"),
         ("--warmup-steps 0", "--warmup-steps"),
     ],
 )

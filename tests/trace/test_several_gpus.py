@@ -59,9 +59,9 @@ def test_zero(stage, model_states):
     from fitcheck.spec.job import Job
     from fitcheck.spec.target import Target
 
-    job = Job.of(parallel=f"zero{stage}", **FULL, **SMALL_BUCKETS)
+    job = Job.of(parallel=f"zero{stage}", grad_accum=2, **FULL, **SMALL_BUCKETS)
     tape = get_tape(MODEL, job, Target("cuda", (8, 0)))
-    kinds = by_kind(on_device(tape.live_at(tape.positions("optimizer")[-1])))
+    kinds = by_kind(on_device(tape.live_at(tape.positions("forward")[-1])))  # Between the two batches.
     states = kinds["weight"] + kinds["gradient"] + kinds["optimizer"]
     assert states / tape.facts["total_params"] == pytest.approx(model_states, rel=0.02)
     assert any("band is wider" in line for line in estimate(MODEL, **job.given).assumptions)

@@ -1,0 +1,15 @@
+"""DeepSpeed's engine under ZeRO, buffer by buffer as release 0.20 allocates them on rank 0."""
+
+from torch import nn
+
+from fitcheck.spec.job import Job
+from fitcheck.trace.standins.zero.buffers import Buffers
+from fitcheck.trace.standins.zero.engine import Engine
+from fitcheck.trace.standins.zero.flat import FlatEngine
+from fitcheck.trace.standins.zero.partitioned import PartitionedEngine
+
+__all__ = ["Buffers", "initialize"]
+
+
+def initialize(model: nn.Module, job: Job, memory: Buffers) -> Engine:
+    return (PartitionedEngine if job.zero_stage == 3 else FlatEngine)(model, job, memory)
