@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from fitcheck.analysis.estimator import Estimator
-from fitcheck.sources import catalogue
+from fitcheck.sources.models import from_catalogue
 from fitcheck.sources.recipes import combine, read_recipes
 from fitcheck.spec.errors import FitcheckError
 
@@ -20,7 +20,7 @@ def outcome(path: Path) -> tuple[str, str]:
         readings = read_recipes([path])
     except FitcheckError as error:
         return "not a supervised recipe", str(error)
-    model = catalogue.look_up(readings[0].model or "")
+    model = from_catalogue(readings[0].model or "")
     if model is None:
         return "model not at hand", str(readings[0].model)
     try:

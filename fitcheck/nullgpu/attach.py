@@ -20,6 +20,7 @@ def attach() -> list[torch.library.Library]:
     collectives.install(c10d)
     cluster.install()
     after_import("triton.runtime.jit", triton.adapt_jit)
+    after_import("triton.runtime.autotuner", triton.adapt_autotuner)
     after_import("torch._inductor.runtime.triton_heuristics", triton.adapt_inductor)
     after_import("deepspeed", _adapt_deepspeed)
     return [aten, c10d]

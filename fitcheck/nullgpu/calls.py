@@ -7,13 +7,16 @@ gradients out of place while one is active, which changes the peak.
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.utils._pytree import tree_map
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+KERNEL_PREFIX = "kernel of "
+"""A wrapper is named after its operator, so that the call stack of an allocation tells which operator made it."""
 _OVERWRITES_SELF = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
 _SKIP_FRAMES = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 
@@ -130,6 +133,13 @@ def operators_with_kernel(namespace: str, key: str) -> Iterable[Any]:
             yield getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
+def uncompiled(function: Function) -> Function:
+    """torch.compile must trace neither into this function nor into what it calls."""
+    eval_frame.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def wrap(library: torch.library.Library, op: Any, key: str, handler: Callable[[Call], Any]) -> None:
     operator = Operator(op, key)
 
@@ -140,7 +150,8 @@ def wrap(library: torch.library.Library, op: Any, key: str, handler: Callable[[C
                     args = (*args[:position], _as_tensor(args[position], tensors_in(args)), *args[position + 1 :])
             return handler(Call(operator, keys, args, kwargs))
 
-    eval_frame.set_code_exec_strategy(kernel.__code__, _SKIP_FRAMES)  # torch.compile must not trace into it.
+    kernel.__code__ = kernel.__code__.replace(co_name=KERNEL_PREFIX + operator.name)
+    uncompiled(kernel)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden.
         library.impl(op, kernel, key, with_keyset=True)

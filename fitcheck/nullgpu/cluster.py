@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from functools import wraps
 from typing import Any
 
@@ -25,7 +26,7 @@ def install() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # Its watchdog would take a slow host for a hung rank.
     dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(dist.init_process_group)
-    distributed_c10d._new_process_group_helper = _without_gloo(distributed_c10d._new_process_group_helper)
+    distributed_c10d._new_process_group_helper = _without_waiting(distributed_c10d._new_process_group_helper)
 
 
 def _without_rendezvous(initialize: Any) -> Any:
@@ -44,15 +45,18 @@ def _without_rendezvous(initialize: Any) -> Any:
     return alone
 
 
-def _without_gloo(make_group: Any) -> Any:
-    """gloo would wait for its peers to connect, so torch's fake backend carries what is sent between CPUs."""
+def _without_waiting(make_group: Any) -> Any:
+    """torch's fake backend takes the place of those that would wait: gloo for its peers, and NCCL for its rank 0."""
 
     @wraps(make_group)
     def alone(size: int, rank: int, members: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if size > 1 and "gloo" in backend:
+        waiting = "gloo|nccl" if os.environ.get("RANK", "0") != "0" else "gloo"
+        if size > 1 and backend == "undefined":
+            backend = "cpu:gloo,cuda:nccl"
+        if size > 1 and re.search(waiting, backend):
             import torch.testing._internal.distributed.fake_pg  # noqa: F401 - registers the backend
 
-            backend = dist.Backend(backend.replace("gloo", "fake"))
+            backend = dist.Backend(re.sub(waiting, "fake", backend))
         return make_group(size, rank, members, backend, *args, **kwargs)
 
     return alone

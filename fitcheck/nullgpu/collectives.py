@@ -1,6 +1,7 @@
 """Gives collectives their values, as if every other rank held what this one holds."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,29 +16,34 @@ _SUM = 0
 """The number of ReduceOp.SUM. Equal values are left as they are by the others: the mean, the least and the most."""
 
 
+class Post(NamedTuple):
+    """Carries integers between ranks that each have a process, as a pipeline's stages do. Ranks are global."""
+
+    send: Callable[[Tensor, int], None]
+    receive: Callable[[Tensor, int], Tensor]
+
+
+post: Post | None = None
+
+
 def install(wrappers: torch.library.Library) -> None:
     for key in ("CUDA", "CPU"):
         for op in operators_with_kernel("c10d", key):
             name = op.overloadpacket.__name__
-            if (
-                name in _ALL_REDUCES
-                or name == "recv_"
-                or any(word in name for word in ("gather", "scatter", "alltoall"))
-            ):
+            if name in ("send", "recv_"):
+                wrap(wrappers, op, key, _send if name == "send" else _receive)
+            elif name in _ALL_REDUCES or any(word in name for word in ("gather", "scatter", "alltoall")):
                 wrap(wrappers, op, key, _run)
 
 
 def _run(call: Call) -> Any:
     name = call.operator.name
-    if name == "recv_":
-        library.add_doubt("what other ranks send to this one")
-        pairs = [(target, None) for target in call.args[0]]
-    elif name in _ALL_REDUCES:
+    if name in _ALL_REDUCES:
         pairs = [(tensor, tensor) for tensor in call.args[0]]
     else:
         pairs = _targets_and_sources(tensors_in(call.args[0]), tensors_in(call.args[1]))
-    factor = _group_size(call) if _sums(call) else 1
-    known = [None if source is None else _known(source) for _, source in pairs]
+    factor = _group(call).size() if _sums(call) else 1
+    known = [_known(source) for _, source in pairs]
     result = call.launch()
     for (target, _), found in zip(pairs, known, strict=True):
         if found is None or not values.is_small(target):
@@ -47,7 +53,34 @@ def _run(call: Call) -> Any:
     return result
 
 
-def _targets_and_sources(targets: list[Tensor], sources: list[Tensor]) -> list[tuple[Tensor, Any]]:
+def _is_posted(tensor: Tensor) -> bool:
+    return not values.is_inexact(tensor) and values.is_small(tensor) and tensor.numel() > 0
+
+
+def _peer(call: Call) -> int:
+    return int(dist.get_global_rank(_group(call), call.args[2]))
+
+
+def _send(call: Call) -> Any:
+    for tensor in call.args[0]:
+        if post and _is_posted(tensor):
+            post.send(tensor, _peer(call))
+    return call.launch()
+
+
+def _receive(call: Call) -> Any:
+    result = call.launch()
+    if post is None:
+        library.add_doubt("whether the ranks that send to this one hold more than it does")
+    for tensor in call.args[0]:
+        if post and _is_posted(tensor):
+            _fill(tensor, post.receive(tensor, _peer(call)).flatten(), Kind.REAL)
+        else:
+            values.make_hollow(tensor)
+    return result
+
+
+def _targets_and_sources(targets: list[Tensor], sources: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """A gather has several targets for each source. A scatter has several sources, and rank 0 gets the first."""
     return [(target, sources[at * len(sources) // len(targets)]) for at, target in enumerate(targets)]
 
@@ -74,5 +107,5 @@ def _sums(call: Call) -> bool:
     return operator is not None and operator.op() == _SUM
 
 
-def _group_size(call: Call) -> int:
-    return int(dist.ProcessGroup.unbox(call.argument("process_group")).size())
+def _group(call: Call) -> Any:
+    return dist.ProcessGroup.unbox(call.argument("process_group"))

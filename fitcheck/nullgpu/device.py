@@ -22,6 +22,13 @@ _NEEDS_CUSOLVER = (
     *("linalg_eig", "_linalg_eig", "_linalg_svd", "linalg_lu", "linalg_inv_ex", "_linalg_solve_ex", "_linalg_det"),
     "_linalg_slogdet",
 )
+_SMALLEST_NAMED_BYTES = 1 << 20
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
+}
+
+shapes: dict[tuple[str, int], tuple[torch.Size, str]] = {}
+"""The shape and dtype of each operator's large results, by their size. The allocator's history has only the size."""
 
 
 def install(wrappers: torch.library.Library) -> None:
@@ -42,6 +49,9 @@ def _run(call: Call, launch: Callable[[Call], Any] = Call.launch) -> Any:
         before = call.converted(lambda tensor: values.value_of(tensor).clone(), "cpu")
     result = launch(call)
     outputs = call.written() or tensors_in(result)
+    for output in outputs:
+        if output.nbytes >= _SMALLEST_NAMED_BYTES:
+            shapes[call.operator.name, output.nbytes] = (output.shape, _DTYPE_NAMES[output.dtype])
     if Kind.HOLLOW in kinds[:1] and stated.give(call, inputs[0], outputs):
         return result
     computed = None
@@ -145,6 +155,15 @@ def _unique(call: Call) -> Any:
     return tree_map_only(Tensor, on_device, call.operator.op(*args, **kwargs))
 
 
+def _equal(call: Call) -> bool:
+    """The kernel compares past the dispatcher. Tensors that are too large to compare are taken to be equal."""
+    left, right = call.args
+    if Kind.HOLLOW in (values.kind_of(left), values.kind_of(right)):
+        return bool(call.launch())
+    left.new_empty(left.shape, dtype=torch.bool)  # The kernel's temporary.
+    return bool(torch.equal(_read(left), _read(right)))
+
+
 def _check_gradients(call: Call) -> None:
     """The gradient scaler's flag stays as it is."""
     gradients, found_overflow = call.args[:2]
@@ -159,6 +178,7 @@ _HANDLERS: dict[str, Callable[[Call], Any]] = {
     "_local_scalar_dense": _item,
     "copy_": _copy,
     "nonzero": _nonzero,
+    "equal": _equal,
     "_amp_foreach_non_finite_check_and_unscale_": _check_gradients,
     **dict.fromkeys(("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"), _unique),
 }

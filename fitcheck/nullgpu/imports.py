@@ -1,4 +1,4 @@
-"""Runs a function on a module as soon as that module has been imported, without importing it."""
+"""Runs a function just before or after a module is imported, without importing it."""
 
 import sys
 from collections import defaultdict
@@ -7,6 +7,13 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
+_preparing: dict[str, Callable[[], None]] = {}
+
+
+def before_import(name: str, prepare: Callable[[], None]) -> None:
+    """Only asking whether the module is installed does not call it."""
+    _preparing[name] = prepare
+    after_import(name, lambda _: None)
 
 
 def after_import(name: str, adapt: Callable[[Any], None]) -> None:
@@ -47,6 +54,8 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
+        if name in _preparing:
+            _preparing.pop(name)()
         self._loader.exec_module(module)
         for adapt in _waiting.pop(name, ()):
             adapt(sys.modules[name])

@@ -1,5 +1,6 @@
 """Triton's kernels are launched past torch's dispatcher. What they would have written must stop counting as real."""
 
+import math
 from collections.abc import Iterable
 from functools import wraps
 from typing import Any
@@ -23,6 +24,24 @@ def adapt_jit(jit: Any) -> None:
         return run(*args, **kwargs)
 
     jit.JITFunction.run = launched
+
+
+def adapt_autotuner(autotuner: Any) -> None:
+    """With no clock, the first configuration that the card can run is as good as any, and the rest are not compiled."""
+    prune, bench = autotuner.Autotuner.prune_configs, autotuner.Autotuner._bench
+
+    def begin(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.has_found_one = False
+        return prune(tuner, *args, **kwargs)
+
+    def bench_until_one_runs(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if tuner.has_found_one:
+            return [math.inf] * 3  # The median and two quantiles.
+        times = bench(tuner, *args, **kwargs)
+        tuner.has_found_one = times[0] < math.inf
+        return times
+
+    autotuner.Autotuner.prune_configs, autotuner.Autotuner._bench = begin, bench_until_one_runs
 
 
 def adapt_inductor(heuristics: Any) -> None:

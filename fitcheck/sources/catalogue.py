@@ -1,12 +1,13 @@
-"""The built-in table of model architectures, which answers offline and without a token."""
+"""The built-in table of model architectures, which answers offline and without a token.
+
+The agent of `fitcheck run` reads it too, so it imports only the standard library.
+"""
 
 import json
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-from fitcheck.spec.model import Model
+from typing import Any, NamedTuple
 
 _MIRRORS = ("unsloth", "nousresearch", "huggyllama", "axolotl-mirrors", "mistral-community", "alpindale")
 _VARIANT = re.compile(r"-(instruct|chat|it|pt|hf|base)(?=-|$)")
@@ -30,7 +31,12 @@ def _family(name: str) -> str:
     return _VARIANT.sub("", name.lower().removeprefix("meta-"))
 
 
-def look_up(model_id: str) -> Model | None:
+class Match(NamedTuple):
+    key: str
+    config: dict[str, Any]
+
+
+def config_of(model_id: str) -> Match | None:
     owner, _, name = model_id.lower().rpartition("/")
     # Unsloth's "dynamic" 4-bit uploads leave an unlisted set of layers unquantized, so they are not matched.
     prequantized = owner == "unsloth" and name.endswith("-bnb-4bit")
@@ -43,6 +49,4 @@ def look_up(model_id: str) -> Model | None:
     if not matches:
         return None
     key = next((key for key in matches if key.lower().endswith("/" + name)), matches[0])
-    config = entries()[key]["config"] | ({"quantization_config": _BNB_4BIT} if prequantized else {})
-    origin = "built-in catalogue" + ("" if key.lower() == model_id.lower() else f", as {key}")
-    return Model(id=model_id, origin=origin, config=config, location=model_id if owner else key)
+    return Match(key, entries()[key]["config"] | ({"quantization_config": _BNB_4BIT} if prequantized else {}))

@@ -34,7 +34,15 @@ def find_model(name: str, _adapters: int = 0) -> Model:
         raise FitcheckError(f'"{name[:200]}" is neither a path that exists nor a Hub id such as Qwen/Qwen3-8B.{near}')
     if folder := hub.cached_folder(name):
         return _from_disk(name, folder, "Hugging Face cache", name, _adapters)
-    return catalogue.look_up(name) or _from_disk(name, hub.download_config(name), "Hugging Face Hub", name, _adapters)
+    return from_catalogue(name) or _from_disk(name, hub.download_config(name), "Hugging Face Hub", name, _adapters)
+
+
+def from_catalogue(model_id: str) -> Model | None:
+    found = catalogue.config_of(model_id)
+    if found is None:
+        return None
+    origin = "built-in catalogue" + ("" if found.key.lower() == model_id.lower() else f", as {found.key}")
+    return Model(id=model_id, origin=origin, config=found.config, location=model_id if "/" in model_id else found.key)
 
 
 def _from_disk(name: str, path: Path, origin: str, location: str, adapters: int) -> Model:

@@ -4,6 +4,7 @@ This process imports the libraries and never starts CUDA. Each job is forked fro
 """
 
 import os
+from unittest import mock
 
 import pytest
 
@@ -23,3 +24,5 @@ os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 pytest.register_assert_rewrite("twin")
 library.load(cache_folder())
 library.pose(null_card(find_gpu("a100-80")))
+with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):  # Asking would start CUDA.
+    import bitsandbytes  # noqa: F401

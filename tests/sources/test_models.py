@@ -7,7 +7,7 @@ from huggingface_hub import errors
 from support import SHARED, estimate, needs_shared
 
 from fitcheck.sources import catalogue, hub
-from fitcheck.sources.models import find_model
+from fitcheck.sources.models import find_model, from_catalogue
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 
@@ -47,13 +47,13 @@ def test_the_catalogue_builds_the_models_that_the_published_configs_do():
     published = [name for name in catalogue.entries() if (SHARED / "models" / name).is_dir()]
     assert len(published) >= 40
     for name in published:
-        assert shapes(catalogue.look_up(name)) == shapes(find_model(str(SHARED / "models" / name))), name
+        assert shapes(from_catalogue(name)) == shapes(find_model(str(SHARED / "models" / name))), name
 
 
 def test_the_catalogue_knows_each_context_that_transformers_does():
     from fitcheck.workload.blueprint import Blueprint
 
-    for model in map(catalogue.look_up, catalogue.entries()):
+    for model in map(from_catalogue, catalogue.entries()):
         completed = model.model_copy(update={"config": Blueprint(model, Job.of()).config.to_dict()})
         assert model.context_length == completed.context_length, model.id
 
