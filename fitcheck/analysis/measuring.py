@@ -114,7 +114,7 @@ def _open_null_gpu(job: Job, notes: list[str]) -> "Probe":
 def add_prediction(file: RunFile, predictor: Predictor) -> ComparedRun | None:
     """A prediction that fails must not cost the measurement."""
     try:
-        predicted, verdict = predictor.predict(Run("this run", file), file.job and file.job.torch_version)
+        predicted, verdict = predictor.predict(Run("this run", file), file.job.torch_version if file.job else None)
     except FitcheckError as error:
         file.warnings.append(f"There is no prediction: {error}")
         return None
