@@ -122,6 +122,8 @@ class Blueprint:
 
     def finish(self, model: Any) -> None:
         """Give a model that was built without its weights the ties and the dtypes that from_pretrained would."""
+        for parameter in model.parameters():  # Loading unfreezes what a class freezes, such as Whisper's positions.
+            parameter.requires_grad_(parameter.is_floating_point())
         model.tie_weights()
         head = model.get_output_embeddings()
         if (
