@@ -43,6 +43,7 @@ class Generation:
         self.machine.mark("forward")
         settings = self.base.generation_config
         settings.eos_token_id, settings.pad_token_id, settings.cache_implementation = None, 0, None
+        settings.use_cache = True  # A checkpoint that was saved in training may say otherwise.
         with attention.sdpa_backend(self.job.sdpa_backend):
             outputs = self.model.generate(**self.batch, max_new_tokens=2, do_sample=False, return_dict_in_generate=True)
         self.cache = tensors_in([value for name, value in outputs.items() if name != "sequences"])
