@@ -68,13 +68,31 @@ def obstacle(
             and (size <= 224 or dropout > 0),
         }
     if backend == "cudnn":
+        decodes = query.shape[2] == 1
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
         obstacles |= {
             "it is NVIDIA's": target.kind == "rocm",
-            "it needs head sizes divisible by 8, up to 128": max(size, value_size) > 128 or size % 8 or value_size % 8,
+            "it needs head sizes divisible by 8": size % 8 or value_size % 8,
+            "it has no kernel for heads that wide": not _cudnn_takes(target, size, value_size, trains),
+            "it needs dropout in sixteenths": release >= (2, 10) and (16 * dropout) % 1,
+            "it does not decode with dropout": decodes and dropout > 0,
+            "it does not decode on this card": decodes and release >= (2, 14) and target.capability[0] == 10,
             "it cannot learn a mask": mask is not None and mask.requires_grad,
             "it needs more than one token": key.shape[2] == 1,
         }
     return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def _cudnn_takes(target: Target, size: int, value_size: int, trains: bool) -> bool:
+    """Heads wider than 128 need Hopper or the B200, and then the sizes on offer depend on the release."""
+    widest, generation = max(size, value_size), target.capability[0]
+    if widest <= 128:
+        return True
+    if widest > 256 or generation not in (9, 10):
+        return False
+    if target.torch_version >= (2, 14):
+        return not trains or (size, value_size) in ((192, 128), (256, 256))
+    return generation == 9 or (size, value_size) == (192, 128)
 
 
 def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
@@ -161,17 +179,20 @@ class FusedAttention(torch.autograd.Function):
             log_sum_exp = query.new_empty(batch, heads, rows, dtype=torch.float32)
             if kernel.backend == "efficient" and max(size, value_size) > 128 and query.dtype != torch.float32:
                 torch.empty_like(output, dtype=torch.float32)  # Wide heads accumulate outside the registers.
-        ctx.save_for_backward(query, key, value, bias, output, log_sum_exp)
+        # In torch's order, which is the one in which offloaded activations come back.
+        ctx.save_for_backward(bias, key, query, value, log_sum_exp, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, bias, output, _ = ctx.saved_tensors
+        bias, key, query, value, _, output = ctx.saved_tensors
         flops = ctx.unit * (3 * query.shape[-1] + 2 * value.shape[-1])
         with ctx.recorder.kernel(f"{ctx.name} backward", query.dtype, flops, 4 * query.nbytes + 4 * key.nbytes):
             if ctx.kernel.backend == "efficient":
                 learned = bias if ctx.needs_input_grad[-1] else None
                 return None, None, *_efficient_backward(ctx, grad, query, key, value, learned, output)
+            if ctx.kernel.backend == "cudnn":
+                return None, None, *_cudnn_backward(query, key, value), None
             return None, None, *_flash_backward(grad, query, key, value, output), None
 
 
@@ -207,6 +228,13 @@ def _flash_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out
     for shape in ((batch, heads, rows), (batch, rows, heads, round_up(size, 32))):
         held.append(query.new_empty(shape, dtype=torch.float32))
     held += _for_each_query_head(query, key, value)
+    return grads
+
+
+def _cudnn_backward(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """One workspace holds the query's gradient in fp32 and a sum for each row. The engine may ask for more."""
+    grads = [torch.empty_like(it) for it in (query, key, value)]
+    query.new_empty(*query.shape[:3], query.shape[3] + 1, dtype=torch.float32)
     return grads
 
 

@@ -34,8 +34,9 @@ def copy_for_collective(recorder: Recorder, *args: Any, out: Any = None, **_: ob
 
 
 @body("fsdp.all_gather_copy_in", cpu=True)
-def copy_in(recorder: Recorder, _: list[Tensor], output: Tensor, sizes: list[int], count: int, rank: int) -> Any:
-    """This rank's shards are copied into their slice of the gathered buffer."""
+def copy_in(recorder: Recorder, shards: list[Tensor], output: Tensor, _: list[int], count: int, rank: int) -> Any:
+    """This rank's shards are copied into their slice of the gathered buffer. The rest of it is not touched."""
+    recorder.ledger.note_op("copy", torch.uint8, 0, 2 * sum(shard.nbytes for shard in shards))
     return output.narrow(0, count * rank, count), output
 
 

@@ -60,6 +60,21 @@ def sort(keys: Tensor, dim: int = -1, *_: object, **__: object) -> list[int]:
     return [indices, *sorted_as_one, keys.nbytes + indices]
 
 
+@scratch("aten.masked_scatter")
+def masked_scatter(target: Tensor, mask: Tensor, *_: object) -> list[int]:
+    """It counts the selected elements before each one, in 64 bits, over a mask as large as the target."""
+    is_whole = mask.shape == target.shape and mask.is_contiguous()
+    return [8 * target.numel(), 0 if is_whole else target.numel()]
+
+
+@body("aten.masked_scatter_backward")
+def masked_scatter_backward(recorder: Recorder, grad: Tensor, _: Tensor, shape: list[int]) -> Tensor:
+    """It gathers by a full index for each element of the source, all of which the mask is taken to have used."""
+    with recorder, recorder.kernel("masked_select", grad.dtype, traffic=grad.nbytes):
+        positions = grad.new_empty(*shape, grad.ndim, dtype=torch.long)
+        return grad.new_empty(positions.shape[:-1])
+
+
 @body("aten._safe_softmax", cpu=True)
 def safe_softmax(recorder: Recorder, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A softmax, a mask of the rows that are all -inf, and those rows zeroed: before torch 2.14, in a second result."""
@@ -82,13 +97,6 @@ def grouped_matmul(recorder: Recorder, left: Tensor, right: Tensor, offs: Tensor
     has_own_kernel = left.dtype == torch.bfloat16 and recorder.target.capability[0] in (9, 10)
     recorder.hold_briefly("dequantize", [packed.nbytes] if packed and packed.unpacks else [], not has_own_kernel)
     return result
-
-
-@body("aten.histc", cpu=True)
-def histogram(recorder: Recorder, values: Tensor, bins: int = 100, *_: object, **__: object) -> Tensor:
-    """Unlike the meta kernel, CUDA's accepts integers."""
-    with recorder:
-        return values.new_empty(bins)
 
 
 @body("aten.native_dropout")

@@ -40,12 +40,15 @@ def convolution(recorder: Recorder, inputs: Tensor, weight: Tensor, *rest: Any) 
 
 @body("aten.convolution_backward")
 def convolution_backward(recorder: Recorder, grad: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
-    """It makes the input dense again, and the gradient too."""
-    op, layout = recorder.op, _layout(inputs, weight)
+    """It makes the input dense again, and the gradient too. The bias's gradient is a sum of its own."""
+    op, layout, (*settings, wanted) = recorder.op, _layout(inputs, weight), rest
     with recorder:
         inputs = inputs.contiguous(memory_format=layout)
-        grad = grad.contiguous(memory_format=layout)
-    return recorder.run(op, (grad, inputs, weight, *rest), {})
+        dense = grad.contiguous(memory_format=layout)
+    of_inputs, of_weight, _ = recorder.run(op, (dense, inputs, weight, *settings, [*wanted[:2], False]), {})
+    del dense
+    with recorder:
+        return of_inputs, of_weight, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None
 
 
 @composite("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")

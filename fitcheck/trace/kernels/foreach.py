@@ -38,10 +38,9 @@ def fused_optimizer(recorder: Recorder, parameters: list[Tensor], *_: object, **
         _note(recorder, "_foreach_fused_update", parameter, 7)
 
 
-@body("aten._amp_foreach_non_finite_check_and_unscale_", "aten._amp_update_scale_", cpu=True)
-def gradient_scaler(_: Recorder, first: Any, *__: object) -> Any:
-    """In place, and no gradient overflows."""
-    return first if isinstance(first, Tensor) else None
+@body("aten._amp_foreach_non_finite_check_and_unscale_", cpu=True)
+def unscale_gradients(*_: object, **__: object) -> None:
+    """In place. No gradient overflows, so the scaler's flag keeps its value."""
 
 
 @body("aten.stack", "aten.cat", cpu=True)

@@ -17,8 +17,6 @@ class Fused(NamedTuple):
     forward_bytes: int = 0
     backward_bytes: int = 0
     """Temporaries."""
-    reuses_inputs: bool = False
-    """The gradients overwrite the saved inputs, or the incoming gradient."""
     flops: int = 0
     backward_flops: int | None = None
     """Twice the forward pass's, unless given."""
@@ -38,8 +36,8 @@ class _Function(torch.autograd.Function):
         # The closure that makes the output holds the inputs, and must not outlive this call.
         ctx.recorder, ctx.fused = recorder, fused._replace(output=Tensor)
         with recorder.kernel(fused.name, inputs[0].dtype, fused.flops, 2 * inputs[0].nbytes):
-            output, kept = fused.output(), raw(fused.kept_bytes)
-            raw(fused.forward_bytes)
+            output, scratch, kept = fused.output(), raw(fused.forward_bytes), raw(fused.kept_bytes)
+            del scratch
         ctx.save_for_backward(kept, output if fused.keeps_output else None, *inputs)
         return output
 
@@ -49,14 +47,7 @@ class _Function(torch.autograd.Function):
         with ctx.recorder.kernel(
             f"{fused.name} backward", grad.dtype, fused.backward_flops or 2 * fused.flops, 3 * inputs[0].nbytes
         ):
-            scratch = raw(fused.backward_bytes)
-            grads = [
-                None
-                if not needed
-                else it.detach()
-                if fused.reuses_inputs and not it.is_leaf
-                else it.new_empty(it.shape)
-                for it, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True)
-            ]
-            del scratch
+            needs = zip(inputs, ctx.needs_input_grad[2:], strict=True)
+            grads = [it.new_empty(it.shape) if needed else None for it, needed in needs]
+            raw(fused.backward_bytes)
         return None, None, *grads
