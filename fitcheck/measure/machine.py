@@ -127,9 +127,12 @@ class RealMachine:
 
         _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
 
-    def replicate(self, model: nn.Module) -> nn.Module:
-        # Every rank loads the same weights, so nothing is broadcast.
-        return nn.parallel.DistributedDataParallel(model, init_sync=False, broadcast_buffers=False)
+    def replicate(self, model: nn.Module, finds_unused: bool) -> nn.Module:
+        # gloo's threads would free the broadcast's copies unseen by the CPU probe. All ranks load the same weights.
+        syncs = self.target.on_gpu
+        return nn.parallel.DistributedDataParallel(
+            model, init_sync=syncs, broadcast_buffers=syncs, find_unused_parameters=finds_unused
+        )
 
     def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
         return zero.initialize(model, job, self.device)

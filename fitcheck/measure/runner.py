@@ -83,6 +83,7 @@ def _run(
     with witness.watching(workload.base):
         for _ in range(settings.warmup_steps):
             workload.step()
+    _let_collectives_go(probe)
     state = [it for it in workload.updater.state() if it.ndim] if isinstance(workload, Workload) else []
     audit.audit(workload.base, workload.blueprint, witness, {it.dtype for it in state})
 
@@ -125,6 +126,12 @@ def _run(
         "step_seconds": elapsed if whole_step else None,
         "kv_cache_mib": _held_bytes(workload.cache) / MIB if isinstance(workload, Generation) else None,
     }
+
+
+def _let_collectives_go(probe: Probe) -> None:
+    """NCCL holds a collective's tensors until its watchdog wakes, so DDP's first bucket would linger by chance."""
+    if dist.is_initialized() and probe.device.type == "cuda":
+        dist.group.WORLD._wait_for_pending_works()
 
 
 def _held_bytes(tensors: list[torch.Tensor]) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fitcheck.spec.job import Job
-from fitcheck.workload import quantization, zero
+from fitcheck.workload import zero
 from fitcheck.workload.optimizers import OPTIMIZERS
 
 
@@ -55,9 +55,8 @@ def _partition(model: nn.Module, job: Job, config: dict[str, Any], device: torch
     """One parameter at a time, as Trainer has from_pretrained do it. The engine would move the whole model first."""
     import deepspeed
 
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and not quantization.is_packed(parameter):
-            parameter.data = parameter.data.to(zero.dtype_of(job))
+    for parameter in zero.converted_parameters(model, job):
+        parameter.data = parameter.data.to(zero.dtype_of(job))
     deepspeed.zero.Init(module=model, config_dict_or_path=config)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

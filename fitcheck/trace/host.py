@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from fitcheck.trace.ledger import Ledger
-from fitcheck.workload import quantization
 from fitcheck.workload.libraries import swap
 
 
@@ -31,11 +30,9 @@ def move_from_host(module: nn.Module, ledger: Ledger) -> None:
         bring_to_device(tensor, ledger)
 
 
-def cast(model: nn.Module, dtype: torch.dtype, ledger: Ledger) -> None:
-    """Each parameter is converted where it is."""
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter.dtype != dtype and not quantization.is_packed(parameter):
-            _replace(parameter, dtype, ledger, is_on_device(parameter, ledger))
+def convert(tensor: Tensor, dtype: torch.dtype, ledger: Ledger) -> None:
+    """It stays where it is."""
+    _replace(tensor, dtype, ledger, is_on_device(tensor, ledger))
 
 
 def _replace(tensor: Tensor, dtype: torch.dtype, ledger: Ledger, on_device: bool) -> None:

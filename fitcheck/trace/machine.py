@@ -103,8 +103,8 @@ class MetaMachine:
     def apply_liger(self, model: nn.Module) -> None:
         liger.apply(self.recorder, model)
 
-    def replicate(self, model: nn.Module) -> nn.Module:
-        return ddp.replicate(model, self.ledger)
+    def replicate(self, model: nn.Module, finds_unused: bool) -> nn.Module:
+        return ddp.replicate(model, self.ledger, finds_unused)
 
     def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
         return zero.initialize(model, job, self._zero_buffers)

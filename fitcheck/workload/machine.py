@@ -43,8 +43,8 @@ class Machine(Protocol):
 
     def apply_liger(self, model: torch.nn.Module) -> None: ...
 
-    def replicate(self, model: torch.nn.Module) -> torch.nn.Module:
-        """Wrap the model in DistributedDataParallel."""
+    def replicate(self, model: torch.nn.Module, finds_unused: bool) -> torch.nn.Module:
+        """Wrap the model in DistributedDataParallel, with or without find_unused_parameters."""
 
     def zero_engine(self, model: torch.nn.Module, job: Job) -> torch.nn.Module:
         """Wrap the model in DeepSpeed's engine, which runs the backward pass and the optimizer too."""

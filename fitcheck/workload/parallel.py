@@ -1,5 +1,6 @@
 """DDP, FSDP, FSDP2 and ZeRO, set up as accelerate sets them up for Trainer."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -19,7 +20,7 @@ def distribute(model: nn.Module, job: Job, machine: Machine) -> nn.Module:
     if job.fsdp:
         model = (_fsdp if job.parallel == "fsdp" else _fsdp2)(model, job, machine.device)
     elif job.parallel == "ddp" and job.num_gpus > 1 and any(it.requires_grad for it in model.parameters()):
-        model = machine.replicate(model)
+        model = machine.replicate(model, _finds_unused(job))
     machine.adopt(model)
     return model
 
@@ -56,6 +57,11 @@ def gradient_sync(model: Any, enabled: bool) -> Iterator[None]:
         model.set_requires_gradient_sync(enabled)
     with model.no_sync() if not enabled and hasattr(model, "no_sync") else nullcontext():
         yield
+
+
+def _finds_unused(job: Job) -> bool:
+    """Trainer has DDP search for unused parameters, except when it checkpoints a model that has no adapters."""
+    return job.loop != "plain" and not (job.no_lora and job.grad_checkpoint)
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
@@ -106,7 +112,7 @@ def _fsdp(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
         mixed_precision=fsdp.MixedPrecision(dtype, dtype, dtype) if dtype else None,
         # A meta tensor cannot change places with a host tensor, so in a trace the Machine does the offloading.
         cpu_offload=fsdp.CPUOffload(job.offload == "all" and device.type != "meta"),
-        use_orig_params=job.no_lora and any(not p.requires_grad for p in model.parameters()),
+        use_orig_params=job.no_lora and len({parameter.requires_grad for parameter in model.parameters()}) > 1,
     )
     if dtype:
         _upcast_shards(sharded)
@@ -131,16 +137,26 @@ def _fsdp2(model: Any, job: Job, device: torch.device) -> nn.Module:
     from torch.distributed import fsdp
 
     settings, reshard = _fsdp2_settings(job, device), job.sharding != "grad-op"
-    for layer in _inner_first(model, set(_layers(model))):
-        fsdp.fully_shard(layer, reshard_after_forward=reshard, **settings)
+    layers = _inner_first(model, set(_layers(model)))
+    in_layers = {module for layer in layers for module in layer.modules()}
     embedding, head = _input_embedding(model), model.get_output_embeddings()
     tied = embedding is not None and getattr(embedding, "weight", None) is getattr(head, "weight", False)
-    if embedding is not None and not tied:
-        fsdp.fully_shard(embedding, reshard_after_forward=reshard, **settings)
-    tail = [module for module in (_last_norm(model), embedding if tied else None, head) if module is not None]
-    if tail:
-        fsdp.fully_shard(tail, reshard_after_forward=False, **settings)
+    first, last = ([], [embedding, head]) if tied else ([embedding], [head])
+    first, last = (
+        [it for it in end if it is not None and it not in in_layers] for end in (first, [_last_norm(model), *last])
+    )
+    holders = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+    units = [unit for unit in (*([layer] for layer in layers), first, last) if unit and _holds_alone(unit, holders)]
+    for unit in units:
+        fsdp.fully_shard(unit, reshard_after_forward=reshard and unit is not last, **settings)
     return fsdp.fully_shard(model, **settings)
+
+
+def _holds_alone(unit: list[nn.Module], holders: Counter[int]) -> bool:
+    """FSDP2 refuses a parameter that is tied to one in another unit, so such modules are left to the root."""
+    modules = {module for part in unit for module in part.modules()}
+    inside = Counter(id(parameter) for module in modules for parameter in module.parameters(recurse=False))
+    return all(holders[key] == count for key, count in inside.items())
 
 
 def _inner_first(module: nn.Module, wanted: set[nn.Module]) -> list[nn.Module]:

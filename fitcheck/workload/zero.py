@@ -5,6 +5,7 @@ from torch import nn
 
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
+from fitcheck.workload import quantization
 from fitcheck.workload.blueprint import DTYPES
 
 
@@ -14,8 +15,25 @@ def refuse_optimizer(job: Job) -> None:
 
 
 def dtype_of(job: Job) -> torch.dtype:
-    """DeepSpeed does not autocast: it converts the whole model, adapters too."""
+    """DeepSpeed does not autocast: it converts the model."""
     return DTYPES[job.precision if job.autocast == "off" else job.autocast]
+
+
+def converted_parameters(model: nn.Module, job: Job) -> list[nn.Parameter]:
+    """Stage 3 converts an unquantized model as it loads, so peft's adapters come later and stay in fp32.
+
+    TRL asks peft for 16-bit ones there, and offloaded parameters share one 16-bit buffer.
+    """
+    quantized = any(map(quantization.is_packed, model.parameters()))
+    keeps_adapters = job.zero_stage == 3 and not quantized and job.loop in ("plain", "trainer") and job.offload != "all"
+    return [
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point()
+        and parameter.dtype != dtype_of(job)
+        and not quantization.is_packed(parameter)
+        and not (keeps_adapters and "lora_" in name)
+    ]
 
 
 def parameter_groups(model: nn.Module) -> list[list[nn.Parameter]]:

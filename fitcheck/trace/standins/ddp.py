@@ -1,36 +1,60 @@
-"""DistributedDataParallel's gradient buckets. Its C++ reducer cannot run on meta."""
+"""DistributedDataParallel's first broadcast and its gradient buckets. Its C++ reducer cannot run on meta."""
 
 import sys
+from collections import deque
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from fitcheck.trace.ledger import Entry, Ledger
 
-_REBUILT_LIMITS = [1 << 20, 25 << 20]
+_BUCKET_LIMITS = [1 << 20, 25 << 20]
+"""In bytes: the first bucket, and all the others."""
+_BROADCAST_LIMIT = 250 << 20
+_BROADCASTS_IN_FLIGHT = 2
 
 
-def replicate(model: nn.Module, ledger: Ledger) -> nn.Module:
-    """A second copy of every gradient: at first one flat bucket, from the second pass on buckets in backward order."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad][::-1]
+def replicate(model: nn.Module, ledger: Ledger, finds_unused: bool) -> nn.Module:
+    """A second copy of every gradient, in buckets.
+
+    A search for unused parameters fixes them from the start. Without it there is one bucket at first, and from the
+    second step on there are buckets in the order of the backward pass.
+    """
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buckets: list[Entry] = []
-    passes = 0
+    settled = finds_unused
 
-    def build(limits: list[int]) -> None:
+    def build(groups: list[list[Tensor]]) -> None:
         while buckets:
             ledger.free(buckets.pop())
-        for indices in dist._compute_bucket_assignment_by_size(trainable, limits)[0]:
-            buckets.append(ledger.allocate(sum(trainable[at].nbytes for at in indices), "DDP bucket", "gradient"))
+        buckets.extend(ledger.allocate(sum(it.nbytes for it in group), "DDP bucket", "gradient") for group in groups)
 
     def before_forward(*_: object) -> None:
-        nonlocal passes
-        passes += torch.is_grad_enabled()
-        if passes == 2 and torch.is_grad_enabled():
-            build(_REBUILT_LIMITS)
+        nonlocal settled
+        if not settled and torch.is_grad_enabled() and any(mark.label == "optimizer" for mark in ledger.marks):
+            settled = True
+            build(_grouped(trainable[::-1], _BUCKET_LIMITS))
         if ledger.phase == "forward" and not any(op.name.startswith("collective") for op in ledger.ops):
             ledger.note_op("collective allreduce", torch.uint8, 0, 2 * sum(bucket.nbytes for bucket in buckets))
 
-    build([sys.maxsize])
+    _broadcast([*model.parameters(), *model.buffers()], ledger)
+    build(_grouped(trainable, _BUCKET_LIMITS if finds_unused else [sys.maxsize])[::-1])
     model.register_forward_pre_hook(before_forward)
     return model
+
+
+def _broadcast(tensors: list[Tensor], ledger: Ledger) -> None:
+    """Rank 0's weights go out in flat copies, whose segments stay in the cache. One tensor alone is not copied."""
+    in_flight: deque[Entry] = deque()
+    for group in _grouped(tensors, [_BROADCAST_LIMIT]):
+        if len(in_flight) == _BROADCASTS_IN_FLIGHT:
+            ledger.free(in_flight.popleft())
+        nbytes = sum(tensor.nbytes for tensor in group) if len(group) > 1 else 0
+        in_flight.append(ledger.allocate(nbytes, "DDP broadcast", "overhead"))
+    for copy in in_flight:
+        ledger.free(copy)
+
+
+def _grouped(tensors: list[Tensor], limits: list[int]) -> list[list[Tensor]]:
+    return [[tensors[at] for at in indices] for indices in dist._compute_bucket_assignment_by_size(tensors, limits)[0]]

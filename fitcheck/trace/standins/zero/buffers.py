@@ -4,7 +4,7 @@ import itertools
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fitcheck.replay.tape import HOST
 from fitcheck.trace.ledger import Ledger
@@ -39,6 +39,12 @@ class Buffers:
 
     def communicate(self, collective: str, dtype: torch.dtype, count: int) -> None:
         self.ledger.note_op(f"collective {collective}", dtype, 0, count * dtype.itemsize)
+
+
+def by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[nn.Parameter]]:
+    """Parameters of different dtypes never share a buffer. DeepSpeed takes the dtypes in the order of their names."""
+    dtypes = sorted({parameter.dtype for parameter in parameters}, key=str)
+    return {dtype: [parameter for parameter in parameters if parameter.dtype == dtype] for dtype in dtypes}
 
 
 def share(count: int, ranks: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fitcheck.spec.job import Job
+from fitcheck.trace import host
 from fitcheck.trace.standins.zero.buffers import Buffers
 from fitcheck.workload import zero
 from fitcheck.workload.optimizers import OPTIMIZERS
@@ -21,6 +22,8 @@ class Engine(nn.Module):
         super().__init__()
         self.module, self.job, self.ledger, self.memory = module, job, memory.ledger, memory
         self.dtype, self.offloaded = zero.dtype_of(job), job.offload != "none"
+        for parameter in zero.converted_parameters(module, job):
+            host.convert(parameter, self.dtype, self.ledger)
         self.groups = zero.parameter_groups(module)
         self.reduce_stream = self.memory.side_stream(job.zero_overlap)
         self.at_boundary = True

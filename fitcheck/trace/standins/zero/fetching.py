@@ -18,9 +18,20 @@ from fitcheck.trace.standins.zero.gathering import Gatherer
 class Unit:
     """A module, as far as fetching goes."""
 
-    parameters: list[nn.Parameter]
+    own: list[nn.Parameter]
+    nested: list[nn.Parameter]
+    """Those of the modules inside it."""
+    whole: bool
+    """Whether it fetches those too, and its children nothing."""
     recomputed: list[nn.Parameter] = field(default_factory=list)
     """Frozen parameters that checkpointing fetched during its backward pass. They stay until that ends."""
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return self.reach(self.whole)
+
+    def reach(self, with_nested: bool) -> list[nn.Parameter]:
+        return self.own + self.nested if with_nested else self.own
 
 
 class _Order(Enum):
@@ -32,18 +43,22 @@ class _Order(Enum):
 class Fetcher:
     def __init__(self, job: Job, gatherer: Gatherer) -> None:
         self.job, self.gatherer = job, gatherer
-        self._rank = {parameter: index for index, parameter in enumerate(gatherer.kinds)}
+        self._index = {parameter: index for index, parameter in enumerate(gatherer.kinds)}
         self._state = _Order.UNKNOWN
         self._order: list[Unit] = []
         self._position = self._live_elements = 0
         self._ahead: deque[tuple[nn.Parameter, int]] = deque()
         """The uses of parameters that nothing has been fetched for yet, each with its position in the order."""
         self._fetched_for: dict[nn.Parameter, int] = {}
+        self._decisions: dict[tuple[Unit, int], set[nn.Parameter]] = {}
         self._users: dict[nn.Parameter, set[Unit]] = defaultdict(set)
         self._in_backward: dict[Unit, None] = {}
 
     def persists(self, parameter: nn.Parameter) -> bool:
         return parameter.numel() <= self.job.zero_persist
+
+    def in_model_order(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        return sorted(parameters, key=self._index.__getitem__)
 
     def start_pass(self) -> None:
         self._drop_in_flight()
@@ -51,7 +66,7 @@ class Fetcher:
         self._ahead = deque(
             (parameter, position)
             for position, unit in enumerate(self._order)
-            for parameter in self._in_model_order(unit.parameters)
+            for parameter in self.in_model_order(unit.parameters)
         )
         self._fetched_for = {}
         self._position = self._live_elements = 0
@@ -76,7 +91,7 @@ class Fetcher:
 
     def release(self, unit: Unit, backward: bool = False) -> None:
         used = unit.parameters
-        unwanted = self._not_needed_soon(unit) if self._state is _Order.KNOWN else set(used)
+        unwanted = set(self._decided(unit) if self._state is _Order.KNOWN else used)
         if backward:
             unwanted.update(parameter for parameter in unit.recomputed if not self.persists(parameter))
             used, unit.recomputed = used + unit.recomputed, []
@@ -96,9 +111,9 @@ class Fetcher:
                 if not self.persists(parameter):
                     self._release(parameter)
 
-    def release_all(self, parameters: list[nn.Parameter]) -> None:
+    def release_all(self) -> None:
         self._users.clear()
-        for parameter in parameters:
+        for parameter in self.gatherer.kinds:
             if parameter in self.gatherer.in_flight:
                 self.gatherer.wait(parameter)
             self._release(parameter)
@@ -107,7 +122,7 @@ class Fetcher:
         if self._state is _Order.RECORDING:
             self._order.append(unit)
         elif self._state is _Order.KNOWN and self._order[self._position : self._position + 1] != [unit]:
-            self._state, self._order = _Order.UNKNOWN, []
+            self._state, self._order, self._decisions = _Order.UNKNOWN, [], {}
             self._drop_in_flight()
 
     def _prefetch(self, unit: Unit) -> None:
@@ -129,6 +144,13 @@ class Fetcher:
         self._fetched_for[parameter] = position
         return parameter
 
+    def _decided(self, unit: Unit) -> set[nn.Parameter]:
+        """What to release at a position is decided once, in the first pass that reaches it."""
+        key = (unit, self._position)
+        if key not in self._decisions:
+            self._decisions[key] = self._not_needed_soon(unit)
+        return self._decisions[key]
+
     def _not_needed_soon(self, unit: Unit) -> set[nn.Parameter]:
         unwanted = {
             parameter
@@ -139,14 +161,15 @@ class Fetcher:
         for later in self._order[self._position :]:
             if not unwanted or distance >= self.job.zero_max_reuse:
                 break
-            unwanted.difference_update(later.parameters)
-            distance += sum(parameter.numel() for parameter in later.parameters)
+            used = later.reach(unit.whole)  # DeepSpeed looks into later modules as deeply as into the one that ends.
+            unwanted.difference_update(used)
+            distance += sum(parameter.numel() for parameter in used)
         return unwanted
 
     def _start(self, parameters: list[nn.Parameter]) -> None:
         if parameters:
             self._live_elements += sum(parameter.numel() for parameter in parameters)
-            self.gatherer.start(self._in_model_order(parameters))
+            self.gatherer.start(self.in_model_order(parameters))
 
     def _release(self, parameter: nn.Parameter) -> None:
         if parameter in self.gatherer.available and not self._users[parameter]:
@@ -157,6 +180,3 @@ class Fetcher:
         for parameter in list(self.gatherer.in_flight):
             self.gatherer.wait(parameter)
             self._release(parameter)
-
-    def _in_model_order(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-        return sorted(parameters, key=self._rank.__getitem__)

@@ -35,7 +35,6 @@ class _Place:
 class FlatEngine(Engine):
     def __init__(self, module: nn.Module, job: Job, memory: Buffers) -> None:
         super().__init__(module, job, memory)
-        host.cast(module, self.dtype, self.ledger)
         host.move_from_host(module, self.ledger)
         self.places: dict[nn.Parameter, _Place] = {}
         self.buckets: list[Tensor] = []

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from fitcheck.spec.job import Job
 from fitcheck.trace import host
-from fitcheck.trace.standins.zero.buffers import Buffers, share
+from fitcheck.trace.standins.zero.buffers import Buffers, by_dtype, share
 
 
 @dataclass
@@ -40,11 +41,12 @@ class Gatherer:
                 self._give_memory(parameters[0])
                 gather.held = self._shares_from_host(parameters)
             else:
-                count = sum(share(parameter.numel(), self.ranks) for parameter in parameters) * self.ranks
-                gather.held = [self.memory.new(count, parameters[0].dtype, "all-gather buffer", "weight")]
-                gather.to_copy_out = parameters
-                self._shares_from_host(parameters)
-        self.memory.communicate("allgather", parameters[0].dtype, sum(it.numel() for it in parameters))
+                for dtype, alike in by_dtype(parameters).items():
+                    count = sum(share(parameter.numel(), self.ranks) for parameter in alike) * self.ranks
+                    gather.held.append(self.memory.new(count, dtype, "all-gather buffer", "weight"))
+                    gather.to_copy_out += alike
+                    self._shares_from_host(alike)
+        self.memory.communicate("allgather", torch.uint8, sum(parameter.nbytes for parameter in parameters))
         self.in_flight.update(dict.fromkeys(parameters, gather))
 
     def wait(self, parameter: nn.Parameter) -> None:

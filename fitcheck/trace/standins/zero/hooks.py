@@ -14,6 +14,10 @@ _FETCHED_WHOLE = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSp
 """DeepSpeed's default leaf modules: ranks route differently, and must still gather in the same order."""
 
 
+def is_fetched_whole(module: nn.Module) -> bool:
+    return type(module).__name__ in _FETCHED_WHOLE
+
+
 def install(model: nn.Module, fetcher: Fetcher) -> None:
     running: list[Unit] = []
 
@@ -25,7 +29,7 @@ def install(model: nn.Module, fetcher: Fetcher) -> None:
         """A parameter that is read outside its module is gathered at once, and belongs to the reader from then on."""
         if running and not _in_backward() and fetcher.gatherer.is_absent(parameter):
             if all(parameter is not known for known in running[-1].parameters):
-                running[-1].parameters.append(parameter)
+                running[-1].own.append(parameter)
             fetcher.gatherer.gather_now(parameter)
 
     model.register_forward_pre_hook(start_pass)
@@ -44,10 +48,11 @@ def _hook_tree(module: nn.Module, fetcher: Fetcher, running: list[Unit], hooked:
     if module in hooked:
         return
     hooked.add(module)
-    whole = type(module).__name__ in _FETCHED_WHOLE
+    whole = is_fetched_whole(module)
     for child in () if whole else module.children():
         _hook_tree(child, fetcher, running, hooked)
-    unit = Unit(list(module.parameters(recurse=whole)))
+    nested = dict.fromkeys(parameter for child in module.children() for parameter in child.parameters())
+    unit = Unit(list(module.parameters(recurse=False)), list(nested), whole)
     awaited_gradients = 0
 
     def watch_input(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Stage 3. Every parameter is split among the ranks, and so is its gradient as soon as it is reduced."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from fitcheck.spec.job import Job
 from fitcheck.trace import host
 from fitcheck.trace.standins.zero import hooks
-from fitcheck.trace.standins.zero.buffers import Buffers, share
+from fitcheck.trace.standins.zero.buffers import Buffers, by_dtype, share
 from fitcheck.trace.standins.zero.engine import Engine
 from fitcheck.trace.standins.zero.fetching import Fetcher
 from fitcheck.trace.standins.zero.gathering import Gatherer
@@ -19,21 +20,29 @@ _NORM_CHUNK = 250_000_000
 """With offload, a gradient's norm is taken over this many elements at a time."""
 
 
+@dataclass
+class _Bucket:
+    buffer: Tensor
+    waiting: list[nn.Parameter] = field(default_factory=list)
+    """The parameters whose gradients the next reduction takes."""
+
+
 class PartitionedEngine(Engine):
     def __init__(self, module: nn.Module, job: Job, memory: Buffers) -> None:
         super().__init__(module, job, memory)
-        host.cast(module, self.dtype, self.ledger)
-        self.gatherer = Gatherer(job, self.memory)
+        self.gatherer = Gatherer(job, memory)
         self.partitions = {parameter: self._partition(parameter) for parameter in module.parameters()}
         for buffer in module.buffers():
             host.bring_to_device(buffer, self.ledger)
         self.fetcher = Fetcher(job, self.gatherer)
         hooks.install(module, self.fetcher)
-        self.sub_groups = [sub_group for group in self.groups for sub_group in self._split(group)]
-        self.waiting: list[nn.Parameter] = []
-        """The parameters whose gradients the next reduction takes."""
+        self.sub_groups = [
+            sub_group for group in self.groups for alike in by_dtype(group).values() for sub_group in self._split(alike)
+        ]
+        self.buckets: dict[torch.dtype, _Bucket] = {}
+        self.gradients: list[Tensor] = []
         if self.groups:
-            self._prepare_training([parameter for group in self.groups for parameter in group])
+            self._prepare_training([parameter for sub_group in self.sub_groups for parameter in sub_group])
 
     def forward(self, **batch: Any) -> Any:
         with hooks.linear_that_saves_the_parameter():
@@ -44,36 +53,34 @@ class PartitionedEngine(Engine):
             super().backward(loss)
 
     def finish_backward(self) -> None:
-        self._reduce()
+        for bucket in self.buckets.values():
+            self._reduce(bucket)
         self.fetcher.finish_backward()
 
     def step(self) -> None:
-        self.fetcher.release_all(list(self.partitions))
-        pieces = [[self._share(parameter) for parameter in sub_group] for sub_group in self.sub_groups]
+        self.fetcher.release_all()
+        self.module.zero_grad()
         if not self.offloaded:
-            if self.dtype == torch.float16:
-                with self.memory.on(self.reduce_stream):
-                    torch.isinf(self.gradients)  # The check for overflow.
-            self.take_norms([count for sub_group in pieces for count in sub_group])
-        for master, counts in zip(self.masters, pieces, strict=True):
+            self._check_for_overflow()
+            self.take_norms([self._share(parameter) for sub_group in self.sub_groups for parameter in sub_group])
+        for master, sub_group in zip(self.masters, self.sub_groups, strict=True):
             if not self.offloaded:
-                master.grad = self.flat_fp32_gradient(counts, self.dtype)
+                master.grad = self.flat_fp32_gradient([self._share(it) for it in sub_group], sub_group[0].dtype)
             self.update(master)
             if self.job.offload == "optimizer":  # The update comes to the card in fp32, unless the CPU has AVX-512.
                 self.memory.new(master.numel(), torch.float32, "updated partition", "optimizer")
-        for parameter in filter(self.fetcher.persists, self.partitions):
+        for parameter in filter(self.fetcher.persists, self.gatherer.kinds):
             self.gatherer.gather_now(parameter)
 
-    def _share(self, parameter: nn.Parameter) -> int:
-        return share(parameter.numel(), self.job.num_gpus)
+    def _share(self, *parameters: nn.Parameter) -> int:
+        return sum(share(parameter.numel(), self.job.num_gpus) for parameter in parameters)
 
     def _partition(self, parameter: nn.Parameter) -> Tensor:
         """As zero.Init: the parameter comes to the card whole, and goes once this rank's part is copied out."""
         kind = self.gatherer.kinds[parameter] = self.ledger.track(parameter, "parameter").kind
         host.bring_to_device(parameter, self.ledger)
-        partition = self.memory.new(
-            self._share(parameter), parameter.dtype, "partition", kind, self.job.offload == "all"
-        )
+        on_host = self.job.offload == "all"
+        partition = self.memory.new(self._share(parameter), parameter.dtype, "partition", kind, on_host)
         host.take_off_device(parameter, self.ledger)
         return partition
 
@@ -89,27 +96,54 @@ class PartitionedEngine(Engine):
         return sub_groups
 
     def _prepare_training(self, trained: list[nn.Parameter]) -> None:
-        sizes = [sum(map(self._share, sub_group)) for sub_group in self.sub_groups]
-        if self.job.offload != "all":  # The partitions are joined in one buffer, by way of the host.
-            self.partitions.update(dict.fromkeys(trained, torch.empty(0)))
-            self.memory.empty_cache()
-            self.kept.append(self.memory.new(sum(sizes), self.dtype, "partition", self.gatherer.kinds[trained[0]]))
-        self._make_masters(sizes)
+        if self.job.offload != "all":
+            for alike in by_dtype(trained).values():
+                self._join_partitions(alike)
+        self._make_masters()
         if not self.offloaded:  # It is allocated once and dropped, which leaves its segment in the cache.
-            self.memory.briefly(max(sizes), torch.float32, "fp32 gradients")
-        self.kept.append(self.memory.new(self.job.zero_reduce_bucket, self.dtype, "reduce bucket", "overhead"))
-        self.gradients = self.memory.new(sum(sizes), self.dtype, "gradient partition", "gradient", self.offloaded)
+            self.memory.briefly(max(master.numel() for master in self.masters), torch.float32, "fp32 gradients")
+        self._make_buckets(trained)
+        for dtype, alike in by_dtype(trained).items():
+            count = self._share(*alike)
+            self.gradients.append(self.memory.new(count, dtype, "gradient partition", "gradient", self.offloaded))
         self.make_optimizer()
         for parameter in trained:  # DeepSpeed gathers each one to hook it.
             self.gatherer.gather_now(parameter)
-            parameter.register_post_accumulate_grad_hook(self._add_to_bucket)
             self.gatherer.release(parameter)
+        self._hook_gradients(trained)
 
-    def _make_masters(self, sizes: list[int]) -> None:
+    def _hook_gradients(self, trained: list[nn.Parameter]) -> None:
+        """A module that is fetched whole hands over all its gradients at once, when its backward pass ends."""
+        blocks = [module for module in self.module.modules() if hooks.is_fetched_whole(module)]
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        for parameter in trained:
+            if parameter not in in_blocks:
+                parameter.register_post_accumulate_grad_hook(self._add_to_bucket)
+        for block in blocks:
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_full_backward_hook(self._add_block_to_bucket)
+
+    def _add_block_to_bucket(self, block: nn.Module, *_: object) -> None:
+        for parameter in block.parameters():
+            if parameter.grad is not None:
+                self._add_to_bucket(parameter)
+
+    def _join_partitions(self, parameters: list[nn.Parameter]) -> None:
+        """In one buffer, by way of the host."""
+        for parameter in parameters:
+            del self.partitions[parameter]
+        self.memory.empty_cache()
+        first = parameters[0]
+        self.kept.append(
+            self.memory.new(self._share(*parameters), first.dtype, "partition", self.gatherer.kinds[first])
+        )
+
+    def _make_masters(self) -> None:
         """Each is a clone of a converted copy, which lives until the next is made. fp32 weights serve as they are."""
         converted = None
-        for size in sizes:
-            if self.dtype == torch.float32 and not self.offloaded:
+        for sub_group in self.sub_groups:
+            size = self._share(*sub_group)
+            if sub_group[0].dtype == torch.float32 and not self.offloaded:
                 with self.ledger.paused():
                     self.masters.append(torch.empty(size, device="meta"))
                 continue
@@ -117,36 +151,50 @@ class PartitionedEngine(Engine):
             self.masters.append(self.memory.new(size, torch.float32, "fp32 partition", "optimizer", self.offloaded))
         del converted
 
+    def _make_buckets(self, trained: list[nn.Parameter]) -> None:
+        """The model's dtype always has a whole one. That of fp32 adapters is no larger than they are."""
+        sizes = {self.dtype: self.job.zero_reduce_bucket}
+        for dtype, alike in by_dtype(trained).items():
+            sizes.setdefault(dtype, min(self.job.zero_reduce_bucket, sum(it.numel() for it in alike)))
+        for dtype, size in sizes.items():
+            self.buckets[dtype] = _Bucket(self.memory.new(size, dtype, "reduce bucket", "overhead"))
+
     def _add_to_bucket(self, parameter: nn.Parameter) -> None:
         """A gradient that is larger than the bucket stays where it is, and is reduced alone."""
         self.ledger.label(parameter.grad, "gradient")
-        if sum(it.numel() for it in self.waiting) + parameter.numel() > self.job.zero_reduce_bucket:
-            self._reduce()
-        self.waiting.append(parameter)
-        if parameter.numel() <= self.job.zero_reduce_bucket:
+        bucket = self.buckets[parameter.dtype]
+        if sum(it.numel() for it in bucket.waiting) + parameter.numel() > len(bucket.buffer):
+            self._reduce(bucket)
+        bucket.waiting.append(parameter)
+        if parameter.numel() <= len(bucket.buffer):
             parameter.grad = None
 
-    def _reduce(self) -> None:
+    def _reduce(self, bucket: _Bucket) -> None:
         """The gradients are copied so that each rank's parts lie together, unless one alone divides evenly."""
-        if not self.waiting:
+        waiting, bucket.waiting = bucket.waiting, []
+        if not waiting:
             return
-        count = sum(map(self._share, self.waiting)) * self.job.num_gpus
-        in_place = len(self.waiting) == 1 and self.waiting[0].numel() == count
+        count, dtype = self._share(*waiting) * self.job.num_gpus, bucket.buffer.dtype
+        in_place = len(waiting) == 1 and waiting[0].numel() == count
         with self.memory.on(self.reduce_stream):
-            by_rank = self.memory.new(0 if in_place else count, self.dtype, "flattened bucket", "gradient")
-            self.memory.communicate("reduce_scatter", self.dtype, count)
-            for parameter in reversed(self.waiting) if self.offloaded else ():
-                self._offload_gradient(self._share(parameter))
-        for parameter in self.waiting:
+            by_rank = self.memory.new(0 if in_place else count, dtype, "flattened bucket", "gradient")
+            self.memory.communicate("reduce_scatter", dtype, count)
+            for parameter in self.fetcher.in_model_order(waiting) if self.offloaded else ():
+                self._offload_gradient(self._share(parameter), dtype)
+        for parameter in waiting:
             parameter.grad = None
-        self.waiting = []
         del by_rank
 
-    def _offload_gradient(self, count: int) -> None:
+    def _offload_gradient(self, count: int, dtype: torch.dtype) -> None:
         """The host's sum comes back to the card, where its norm is taken and it is converted to fp32."""
-        summed = self.memory.new(count, self.dtype, "gradient partition", "gradient")
+        summed = self.memory.new(count, dtype, "gradient partition", "gradient")
         if self.at_boundary:
             self.take_norms([min(_NORM_CHUNK, count - start) for start in range(0, count, _NORM_CHUNK)])
-            if self.dtype != torch.float32:
+            if dtype != torch.float32:
                 self.memory.briefly(count, torch.float32, "fp32 gradients")
         del summed
+
+    def _check_for_overflow(self) -> None:
+        with self.memory.on(self.reduce_stream):
+            for gradients in self.gradients if self.dtype == torch.float16 else ():
+                torch.isinf(gradients)
