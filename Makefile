@@ -35,7 +35,7 @@ lint: $(READY)  ## Run ruff, mypy, the import rules and the C compiler's warning
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) -std=gnu11 -Wall -Wextra -Wno-unused-parameter -Werror -fsyntax-only fitcheck/nullgpu/runtime/*.c
+	$(CC) -std=gnu11 -Wall -Wextra -Wno-unused-parameter -Werror -fsyntax-only fitcheck/nullgpu/runtime/*.c fitcheck/running/*.c
 
 validate-gpu: $(READY)  ## Measure a matrix of jobs on this machine's GPU, into runs/, and compare
 	$(BIN)/python scripts/validate_gpu.py runs

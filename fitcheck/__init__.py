@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fitcheck.spec.version import __version__
 
 if TYPE_CHECKING:
-    from fitcheck.api import compare, diagnose, estimate, infer, plan, profile, save_html
+    from fitcheck.api import compare, diagnose, estimate, infer, plan, profile, run, save_html
     from fitcheck.spec.errors import FitcheckError
     from fitcheck.spec.estimate import Estimate, Verdict
     from fitcheck.spec.job import Job
@@ -26,6 +26,7 @@ __all__ = [
     "infer",
     "plan",
     "profile",
+    "run",
     "save_html",
 ]
 _IN_SPEC = {"Estimate": "estimate", "Verdict": "estimate", "FitcheckError": "errors", "Job": "job"}

@@ -1,6 +1,8 @@
 """The Python API. Keyword options are the command line's, with underscores; bad input raises FitcheckError."""
 
 import io
+import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,15 +11,18 @@ from fitcheck.analysis import compare as comparing
 from fitcheck.analysis import diagnose as diagnosing
 from fitcheck.analysis import infer as inferring
 from fitcheck.analysis.advice import Advisor
+from fitcheck.analysis.command.answer import run_command
 from fitcheck.analysis.estimator import Estimator
 from fitcheck.analysis.plan import Planner
 from fitcheck.analysis.profiler import Profiler
 from fitcheck.analysis.request import resolve
 from fitcheck.report.plan import add_commands
+from fitcheck.running.attempt import Listener
 from fitcheck.sources.files import write_atomically
 from fitcheck.sources.models import find_model
 from fitcheck.sources.runs import read_runs
 from fitcheck.spec.base import Options
+from fitcheck.spec.command import CommandEstimate, CommandSettings
 from fitcheck.spec.diagnosis import Diagnosis
 from fitcheck.spec.estimate import Estimate, Result
 from fitcheck.spec.job import Job
@@ -49,6 +54,18 @@ def estimate(
     if advise:
         answer.advice = Advisor(estimator, engine.lower()).advise(request.job, answer)
     return answer
+
+
+def run(
+    command: str | Sequence[PathLike], *, progress: Callable[[str], None] | None = None, **options: Any
+) -> CommandEstimate:
+    """Really execute a command for a few steps, on the null GPU, and say whether it fits. This is no sandbox.
+
+    A string is split as a shell would split it. `progress` is told what is going on.
+    """
+    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+    listener = Listener(progress or (lambda _: None), lambda text: warnings.warn(text, stacklevel=1))
+    return run_command(words, CommandSettings.of(**options), listener)
 
 
 def plan(

@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+from fitcheck.spec.command import CommandEstimate
 from fitcheck.spec.diagnosis import Diagnosis
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.gpu import Gpu
@@ -18,6 +19,7 @@ from fitcheck.spec.serving import ServingEstimate
 
 MODELS = {
     "estimate": Estimate,
+    "run": CommandEstimate,
     "plan": Plan,
     "infer": ServingEstimate,
     "diagnose": Diagnosis,

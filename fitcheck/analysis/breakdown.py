@@ -35,6 +35,8 @@ def tensor_name(tape: Tape, it: Allocation) -> str:
     """A name that a user would give the tensor."""
     if is_logits(tape, it):
         return "logits"
+    if tape.facts.get("whole_process"):
+        return " at ".join(filter(None, [it.op.strip("_"), it.module or it.line])) or it.kind
     if it.op.startswith(("ZeRO", "DDP", "BLAS")):
         return it.op
     module = re.sub(r"^model\.(language_model\.)?|\.(base_layer|default)\b", "", _general(it.module))
@@ -89,8 +91,14 @@ def kind_name(it: Allocation) -> str:
 
 
 def timeline(tape: Tape, played: Replay) -> list[Moment]:
-    """The last step, as the highest point of each of its stretches, so that no peak is lost."""
-    spans = [span for span in played.steady if span.step == played.steady[-1].step]
+    """One step, as the highest point of each of its stretches, so that no peak is lost.
+
+    It is the last step of a traced job, and of a whole process the one that holds the peak.
+    """
+    step = played.peak.step if played.whole_process else played.steady[-1].step
+    spans = [
+        span for span in played.steady if span.step == step and (span.end > span.start or not played.whole_process)
+    ]
     positions = [position for position, _ in played.growth]
     names: dict[Allocation, str] = {}
     kinds: Counter[str] = Counter()

@@ -8,6 +8,13 @@ from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 
+NCCL = "NCCL takes 0.3 to 1.2 GiB outside the allocator; the band spans that."
+RETRIES = "The step completes only because the allocator empties its cache and retries, which slows it."
+
+
+def derived_context(gpu: Gpu) -> str:
+    return f"No context size is published for this card; {gpu.context:.0f} MiB is derived from its size."
+
 
 def refuse_what_the_card_cannot_run(job: Job, gpu: Gpu) -> None:
     if gpu.capability >= (8, 0):
@@ -40,8 +47,7 @@ def assumptions(job: Job, gpu: Gpu, facts: dict[str, Any], context_known: bool) 
     loaded_with_device_map = facts.get("quantizes") or "device_map" in facts
     found = [
         "--seq-len is the longest batch, not the typical one; nothing else uses the card.",
-        not context_known
-        and f"No context size is published for this card; {gpu.context:.0f} MiB is derived from its size.",
+        not context_known and derived_context(gpu),
         job.attn_impl == "sdpa"
         and facts.get("attention") == "eager"
         and not facts.get("state_space")
@@ -68,7 +74,7 @@ def assumptions(job: Job, gpu: Gpu, facts: dict[str, Any], context_known: bool) 
         "(no eval_accumulation_steps, no preprocess_logits_for_metrics).",
         facts.get("unmeasured")
         and "Some kernels here are modelled from their source and never measured: the band is wider.",
-        job.data_parallel > 1 and "NCCL takes 0.3 to 1.2 GiB outside the allocator; the band spans that.",
+        job.data_parallel > 1 and NCCL,
         job.fsdp and job.offload == "all" and "One layer's shard in transit from the host is left out.",
         job.fsdp and job.grad_accum > 1 and "While accumulating, gradients stay unsharded, as under Trainer's no_sync.",
         job.zero_stage and "ZeRO is modelled from DeepSpeed's source, with no measurement at hand: the band is wider.",

@@ -70,6 +70,9 @@ class Predictor:
 
 
 def compare(runs: list[Run], skipped: list[str], predictor: Predictor) -> Comparison:
+    """Files of `fitcheck run` have no prediction, so the first of them stands as the baseline of the others."""
+    if len(runs) > 1 and all(run.file.command for run in runs):
+        return against_baseline(runs[1:], skipped, runs[:1])
     compared = [compare_run(run, *prediction) for run, prediction in predicted_runs(runs, skipped, predictor)]
     return Comparison(runs=compared, summary=summarize(compared), skipped=skipped)
 
@@ -99,9 +102,7 @@ def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) 
         compared.append(_compared(run, _as_measured(run.file.measured), baseline.file.measured))
         compared[-1].verdict_wrong = run.file.measured.oom is not None and baseline.file.measured.oom is None
         before, after = (
-            {"model": it.file.model_id, "device": it.file.gpu}
-            | it.file.versions
-            | it.job.model_dump(exclude={"torch_version"})  # The versions tell of that.
+            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | _what_ran(it)
             for it in (baseline, run)
         )
         changed += [
@@ -114,6 +115,11 @@ def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) 
         baseline=baseline.source,
         changed=list(dict.fromkeys(changed)),
     )
+
+
+def _what_ran(run: Run) -> dict[str, Any]:
+    """The versions tell of the release of torch."""
+    return {"command": run.file.config} if run.file.command else run.job.model_dump(exclude={"torch_version"})
 
 
 def compare_run(run: Run, predicted: Figures, verdict: Verdict | None) -> ComparedRun:

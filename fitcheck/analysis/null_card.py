@@ -1,10 +1,9 @@
 """A card of the GPU table, as the null GPU poses as it."""
 
-from fitcheck.analysis.verdict import NCCL_MIB
 from fitcheck.nullgpu.library import NullCard
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import Unsupported
-from fitcheck.spec.gpu import USUAL_SM_COUNT, Gpu
+from fitcheck.spec.gpu import NCCL_MIB, USUAL_SM_COUNT, Gpu
 
 
 def null_card(gpu: Gpu, devices: int = 1, uses_nccl: bool = False) -> NullCard:

@@ -10,7 +10,19 @@ from fitcheck.spec.estimate import Prediction
 from fitcheck.spec.job import Job
 
 
-def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_seconds: float | None) -> Prediction:
+def predict_job(
+    tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_seconds: float | None
+) -> Prediction:
+    """With what only a traced job tells: its work, and the host's share."""
+    prediction = predict(tape, judged, outside_bytes, step_seconds)
+    prediction.host_ram_mib = _host_bytes(tape, job, breakdown.stream_peak(tape, PAGED)) / MIB
+    prediction.forward_flops, prediction.backward_flops = (
+        round(sum(op.flops * op.calls for op in tape.ops if op.phase == phase)) for phase in ("forward", "backward")
+    )
+    return prediction
+
+
+def predict(tape: Tape, judged: Judgement, outside_bytes: float, step_seconds: float | None) -> Prediction:
     played, facts = judged.replay, tape.facts
     live = breakdown.on_device(tape.live_at(played.peak.peak_position))
     kinds = breakdown.by_kind(live)
@@ -19,7 +31,6 @@ def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_
     process = judged.reserved_bytes + outside_bytes
     named = {f"{kind}_mib": kinds[kind] for kind in ("weight", "lora", "optimizer", "gradient", "activation")}
     activations = [it for it in live if it.kind == "activation"]
-    paged = breakdown.stream_peak(tape, PAGED)
     sizes = named | {
         "overhead_mib": process - sum(named.values()),
         "total_mib": process,
@@ -36,16 +47,13 @@ def predict(tape: Tape, judged: Judgement, job: Job, outside_bytes: float, step_
         "context_mib": outside_bytes,
         "optimizer_state_mib": before_update["optimizer"],
         "gradient_total_mib": before_update["gradient"],
-        "paged_mib": paged,
-        "host_ram_mib": _host_bytes(tape, job, paged),
+        "paged_mib": breakdown.stream_peak(tape, PAGED),
     }
     if cache := breakdown.by_kind(tape.live_at(len(tape.events)))["cache"]:
         sizes["kv_cache_mib"] = cache
-    phases = ["load", "forward", "backward", "optimizer", *["eval"] * bool(job.eval_batch_size)]
+    phases = ["load", "forward", "backward", "optimizer", *(["eval"] if tape.positions("eval") else [])]
     sizes |= {f"peak_{phase}_mib": played.phase_peak(phase) for phase in phases}
     figures: dict[str, Any] = {name: nbytes / MIB for name, nbytes in sizes.items()}
-    for phase in ("forward", "backward"):
-        figures[f"{phase}_flops"] = round(sum(op.flops * op.calls for op in tape.ops if op.phase == phase))
     return Prediction(
         **figures,
         trainable_params=facts["trainable_params"],

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from fitcheck.analysis import breakdown, caveats, verdict
-from fitcheck.analysis.prediction import predict
+from fitcheck.analysis.prediction import predict_job
 from fitcheck.analysis.step_time import step_seconds
 from fitcheck.analysis.tapes import get_tape
 from fitcheck.replay.cards import split_by_card
@@ -49,7 +49,7 @@ def from_tape(
     judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
     card = max(judged, key=lambda card: (_SEVERITY.index(judged[card].verdict), judged[card].reserved_bytes))
     tape, worst = tapes[card], judged[card]
-    predicted = predict(tape, worst, job, margins.outside_bytes, step_seconds(tape.ops, job, gpu, calibration))
+    predicted = predict_job(tape, worst, job, margins.outside_bytes, step_seconds(tape.ops, job, gpu, calibration))
     context_known = gpu.context_mib is not None or calibration.context_mib is not None
     figures: dict[str, Any] = {
         "verdict": worst.verdict,
@@ -80,7 +80,7 @@ def on_cpu(tape: Tape, job: Job, calibration: DeviceProfile) -> Prediction:
     played = count_live_bytes(tape)
     peak = played.peak.peak_allocated
     judged = verdict.Judgement(Verdict.FITS, played, peak, peak, peak)
-    return predict(tape, judged, job, 0, step_seconds(tape.ops, job, None, calibration))
+    return predict_job(tape, judged, job, 0, step_seconds(tape.ops, job, None, calibration))
 
 
 def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
@@ -88,7 +88,7 @@ def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
     if calibration.context_mib is not None:
         gpu = gpu.model_copy(update={"context_mib": calibration.context_mib, "context_range_mib": None})
     fit = calibration.kernels.get(kernel_key(tape.facts.get("attention"), job)) or KernelFit()
-    nccl, nccl_doubt = verdict.nccl_bytes(job)
+    nccl, nccl_doubt = verdict.nccl_bytes(job.data_parallel)
     against, in_favour = verdict.layout_doubts(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
     return verdict.Margins(
         gpu.context * MIB + nccl,
@@ -103,5 +103,5 @@ def _pressure(judged: verdict.Judgement, predicted: Prediction, capacity_mib: in
     if judged.verdict is not Verdict.FITS and predicted.process_mib <= capacity_mib < (predicted.peak_load_mib or 0):
         return [f"Loading is what does not fit: it peaks at {predicted.peak_load_mib:,.0f} MiB."]
     if judged.replay.retries:
-        return ["The step completes only because the allocator empties its cache and retries, which slows it."]
+        return [caveats.RETRIES]
     return []

@@ -8,6 +8,7 @@ from fitcheck.replay.tape import Tape
 from fitcheck.spec.alloc_conf import AllocConf, Ties
 from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.gpu import NCCL_MIB
 from fitcheck.spec.job import Job
 
 # How far a real run may lie from the replay, as shares of the reserved memory that is not weights. They set the
@@ -15,8 +16,15 @@ from fitcheck.spec.job import Job
 LAYOUT_DOUBT = 0.02
 LOADING_DOUBT = 0.06
 """Upwards only: a real load quantizes with more tensors in flight than the one at a time that is modelled."""
-DOUBTS = {"reads_data": 0.05, "unmeasured": 0.15, "folded_scan": 0.15, "fsdp": 0.10, "zero": 0.25}
-NCCL_MIB = (300, 1200)
+DOUBTS = {
+    "reads_data": 0.05,
+    "unmeasured": 0.15,
+    "folded_scan": 0.15,
+    "fsdp": 0.10,
+    "zero": 0.25,
+    "workspaces": 0.10,
+    "streams": 0.05,
+}
 
 
 class Margins(NamedTuple):
@@ -50,9 +58,9 @@ def layout_doubts(tape: Tape, job: Job, calibrated: float | None = None) -> tupl
     return max(LAYOUT_DOUBT, above) + both_ways, LAYOUT_DOUBT + both_ways
 
 
-def nccl_bytes(job: Job) -> tuple[float, float]:
+def nccl_bytes(ranks: int) -> tuple[float, float]:
     """The middle of the range, and its half-width."""
-    low, high = NCCL_MIB if job.data_parallel > 1 else (0, 0)
+    low, high = NCCL_MIB if ranks > 1 else (0, 0)
     return (high + low) / 2 * MIB, (high - low) / 2 * MIB
 
 

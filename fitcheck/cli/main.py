@@ -5,16 +5,18 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
+from itertools import takewhile
 from typing import Annotated, NoReturn
 
 import typer
 
 from fitcheck.cli import output
-from fitcheck.spec.errors import FitcheckError, first_line
+from fitcheck.spec.errors import CommandFailed, FitcheckError, Unsupported, first_line
 from fitcheck.spec.version import __version__
 
 COMMANDS = {
     "estimate": "Will this training step fit, and where does the memory go?",
+    "run": "Will this very command fit?",
     "plan": "What is the best setting, or the smallest GPU, that fits?",
     "infer": "What does serving it take?",
     "diagnose": "Why did this run go out of memory?",
@@ -26,7 +28,8 @@ COMMANDS = {
     "gpus": "List the known GPUs.",
     "models": "List the models that answer offline.",
 }
-_MAY_USE_THE_GPU = ("measure", "profile", "bench")
+_MAY_USE_THE_GPU = ("run", "measure", "profile", "bench")
+_KINDS = {Unsupported: "unsupported", CommandFailed: "command_failed"}
 NO_ANSWER, INTERRUPTED = 2, 130
 
 
@@ -56,7 +59,8 @@ def build_app(loaded: list[str]) -> typer.Typer:
     app.callback()(_root)
     for name, summary in COMMANDS.items():
         command = getattr(import_module(f"fitcheck.cli.{name}"), name) if name in loaded else lambda: None
-        app.command(name, short_help=summary)(command)
+        # The options after the first word of a user's command are that command's own.
+        app.command(name, short_help=summary, context_settings={"allow_interspersed_args": name != "run"})(command)
     return app
 
 
@@ -71,21 +75,29 @@ def run(arguments: list[str]) -> int:
     except FitcheckError as error:
         if os.environ.get("FITCHECK_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
+        output.warn(error.output, label="output")
         output.warn(error.details, label="  at")
-        output.warn([str(error)], label="error")
+        _fail(arguments, _KINDS.get(type(error), "bad_input"), str(error))
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except SystemExit as stop:
         return 0 if not stop.code else NO_ANSWER
     except Exception as error:
         if hasattr(error, "format_message"):  # Typer's own complaints about the command line.
-            output.warn([f"{error.format_message()} See --help."], label="error")
+            _fail(arguments, "bad_input", f"{error.format_message()} See --help.")
         elif os.environ.get("FITCHECK_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
-            output.warn([f"fitcheck failed ({cause}). FITCHECK_DEBUG=1 shows where."], label="error")
+            _fail(arguments, "crash", f"fitcheck failed ({cause}). FITCHECK_DEBUG=1 shows where.")
     return NO_ANSWER
+
+
+def _fail(arguments: list[str], kind: str, message: str) -> None:
+    output.warn([message], label="error")
+    if "--json" in takewhile(lambda word: word != "--", arguments):
+        with suppress(FitcheckError):  # The failure may be that stdout cannot be written.
+            output.show_json({"schema_version": 1, "error": {"kind": kind, "message": message}})
 
 
 def main() -> None:

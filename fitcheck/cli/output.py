@@ -4,9 +4,11 @@ import codecs
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -76,6 +78,11 @@ def warn(lines: Iterable[str], label: str = "warning") -> None:
         print(f"{label}: {''.join(char if char.isprintable() else ' ' for char in line)}", file=sys.stderr)
 
 
+@cache
+def warn_once(line: str) -> None:
+    warn([line])
+
+
 def save_html(answer: "Result", path: Path | None) -> None:
     if path is not None:
         from fitcheck.report.html import page
@@ -87,8 +94,15 @@ def save_html(answer: "Result", path: Path | None) -> None:
 @contextmanager
 def working(message: str) -> Iterator[None]:
     """A spinner on stderr, where that is a terminal."""
-    if not sys.stderr.isatty():
+    with progress(message, quiet=not sys.stderr.isatty()):
         yield
+
+
+@contextmanager
+def progress(message: str, quiet: bool = False) -> Iterator[Callable[[str], None]]:
+    """Gives a function that says what is going on: beside a spinner in a terminal, and in a line elsewhere."""
+    if quiet or not sys.stderr.isatty():
+        yield (lambda _: None) if quiet else cache(lambda news: warn([news], label="fitcheck"))
         return
     from rich.console import Console
     from rich.live import Live
@@ -98,4 +112,16 @@ def working(message: str) -> Iterator[None]:
 
     spinner = Spinner("dots", text(message))
     with Live(spinner, console=Console(stderr=True), transient=True, refresh_per_second=6, redirect_stdout=False):
+        yield lambda news: spinner.update(text=text(news))
+
+
+@contextmanager
+def ending_on_signals() -> Iterator[None]:
+    """Being terminated, or losing the terminal, unwinds as Ctrl-C does, so that what was started is ended."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
         yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

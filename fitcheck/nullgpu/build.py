@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,18 +29,33 @@ def require_linux() -> None:
 
 
 def built(cache: Path) -> Path:
-    """The folder that holds the two libraries. A finished build arrives by one rename, so parallel runs are safe."""
+    """The folder that holds the two libraries."""
     require_linux()
     libraries = _torch_libraries()
-    folder = cache / f"null-gpu-{_fingerprint(libraries)}"
+    sources = [*sorted(_SOURCES.iterdir()), Path(entry_points.__file__), libraries.parent / "version.py"]
+    folder = cache / f"null-gpu-{_fingerprint(sources, bytes(libraries))}"
+    _once(folder, lambda draft: _compile_runtime(entry_points.names_beside(libraries), draft))
+    return folder
+
+
+def built_alone(source: Path, cache: Path) -> Path:
+    """The library of one C file."""
+    folder, name = cache / f"null-gpu-{_fingerprint([source])}", f"lib{source.stem}.so"
+    _once(folder, lambda draft: _compile(name, [source], draft))
+    return folder / name
+
+
+def _once(folder: Path, compile_into: Callable[[Path], None]) -> None:
+    """A finished build arrives by one rename, so parallel runs are safe."""
     if folder.is_dir():
-        return folder
-    compiler = _compiler()
+        return
+    _require_tools()
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache, prefix="null-gpu-draft-") as scratch:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="null-gpu-draft-") as scratch:
             draft = Path(scratch, "build")
-            _compile(compiler, entry_points.names_beside(libraries), draft)
+            draft.mkdir()
+            compile_into(draft)
             draft.rename(folder)
     except subprocess.CalledProcessError as error:
         complaint = " ".join((error.stderr or error.stdout).split())[:300]
@@ -47,9 +63,8 @@ def built(cache: Path) -> Path:
     except OSError as error:
         if not folder.is_dir():  # Otherwise another process was quicker.
             raise Unsupported(
-                f"cannot build the null GPU in {cache}: {error.strerror}. Set FITCHECK_CACHE_DIR to another folder."
+                f"cannot build the null GPU in {folder.parent}: {error.strerror}. Set FITCHECK_CACHE_DIR elsewhere."
             ) from None
-    return folder
 
 
 def _torch_libraries() -> Path:
@@ -73,38 +88,34 @@ def _torch_libraries() -> Path:
     return package / "lib"
 
 
-def _fingerprint(libraries: Path) -> str:
-    sources = [
-        *sorted(_SOURCES.iterdir()),
-        Path(entry_points.__file__),
-        Path(__file__),
-        libraries.parent / "version.py",
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + bytes(libraries)).hexdigest()[:16]
+def _fingerprint(sources: list[Path], extra: bytes = b"") -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (*sources, Path(__file__))) + extra).hexdigest()[:16]
 
 
 def _compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    for program in (compiler[0], "nm", "ldd"):
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+def _require_tools() -> None:
+    for program in (_compiler()[0], "nm", "ldd"):
         if shutil.which(program) is None:
             raise Unsupported(
                 f"the null GPU is compiled on first use, and there is no `{program}` here. Install a C compiler "
                 "(`apt install gcc` or `dnf install gcc`), or name yours in CC."
             )
-    return compiler
 
 
-def _compile(compiler: list[str], names: list[str], folder: Path) -> None:
-    folder.mkdir()
+def _compile(library: str, inputs: Sequence[str | Path], folder: Path) -> None:
+    # -Bsymbolic: the runtime's calls to its own entry points must not reach the real libraries.
+    options = ["-shared", "-fPIC", "-std=gnu11", f"-Wl,-soname,{library},-Bsymbolic", "-o", library]
+    subprocess.run([*_compiler(), *options, *map(str, inputs)], cwd=folder, capture_output=True, text=True, check=True)
+
+
+def _compile_runtime(names: list[str], folder: Path) -> None:
     (folder / "generated.c").write_text(entry_points.c_source(names))
     (folder / "aliases.ld").write_text(entry_points.linker_script(names))
     nvml = _SOURCES / "nvml.c"
     driver = [path for path in sorted(_SOURCES.glob("*.c")) if path != nvml]
-    inputs = {DRIVER: [*driver, "generated.c", "aliases.ld", "-ldl", "-lpthread"], NVML: [nvml, f"./{DRIVER}"]}
-    for library, arguments in inputs.items():
-        # -Bsymbolic: the runtime's calls to its own entry points must not reach the real libraries.
-        options = ["-shared", "-fPIC", "-std=gnu11", f"-Wl,-soname,{library},-Bsymbolic", "-o", library]
-        subprocess.run(
-            [*compiler, *options, *map(str, arguments)], cwd=folder, capture_output=True, text=True, check=True
-        )
+    _compile(DRIVER, [*driver, "generated.c", "aliases.ld", "-ldl", "-lpthread"], folder)
+    _compile(NVML, [nvml, f"./{DRIVER}"], folder)
     (folder / "libcuda.so").symlink_to(DRIVER)  # Triton links its launchers against this name.

@@ -6,9 +6,6 @@ import re
 from functools import wraps
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed import distributed_c10d
-
 
 def variables(ranks: int, ranks_on_node: int) -> dict[str, str]:
     """What torchrun gives its first process."""
@@ -23,13 +20,18 @@ def variables(ranks: int, ranks_on_node: int) -> dict[str, str]:
 
 
 def install() -> None:
+    import torch.distributed as dist
+    from torch.distributed import distributed_c10d
+
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # Its watchdog would take a slow host for a hung rank.
-    dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(dist.init_process_group)
+    dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(
+        dist.init_process_group, dist.HashStore
+    )
     distributed_c10d._new_process_group_helper = _without_waiting(distributed_c10d._new_process_group_helper)
 
 
-def _without_rendezvous(initialize: Any) -> Any:
+def _without_rendezvous(initialize: Any, new_store: Any) -> Any:
     """A store in this process takes the place of the one that the ranks would meet at."""
 
     @wraps(initialize)
@@ -40,7 +42,7 @@ def _without_rendezvous(initialize: Any) -> Any:
                 if variable not in os.environ:
                     return initialize(*args, **kwargs)  # torch says what is missing.
                 given[name] = int(os.environ[variable])
-        return initialize(**given | {"init_method": None, "store": dist.HashStore()})
+        return initialize(**given | {"init_method": None, "store": new_store()})
 
     return alone
 
@@ -54,9 +56,9 @@ def _without_waiting(make_group: Any) -> Any:
         if size > 1 and backend == "undefined":
             backend = "cpu:gloo,cuda:nccl"
         if size > 1 and re.search(waiting, backend):
-            import torch.testing._internal.distributed.fake_pg  # noqa: F401 - registers the backend
+            import torch.testing._internal.distributed.fake_pg  # Which registers the backend
 
-            backend = dist.Backend(re.sub(waiting, "fake", backend))
+            backend = torch.distributed.Backend(re.sub(waiting, "fake", backend))
         return make_group(size, rank, members, backend, *args, **kwargs)
 
     return alone

@@ -1,23 +1,18 @@
 """The lines of code that read a value which is not real, and what they were given."""
 
-import os
 import sys
-import sysconfig
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
+from .paths import OWN_FOLDER, is_installed, is_users, short_path
 from .values import Kind
 
 _GIVEN = {
-    Kind.NUMBER: "a float reads as 1 and a flag as false, so the loss is finite",
+    Kind.NUMBER: "a float, such as the loss, reads as 1 and a flag as false",
     Kind.NO_OVERFLOW: "no gradient overflows",
     Kind.TOKEN: "an ordinary token is chosen, so generation never ends early",
     Kind.ROUTING: "choices are spread evenly, as are tokens over experts",
     Kind.SELECTION: "a mask selects everything",
 }
-_OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Read(NamedTuple):
@@ -48,27 +43,10 @@ def _reading_line() -> str:
     frame, in_torch = sys._getframe(1), None
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith((_OWN_FOLDER, "<frozen")):
+        if not path.startswith((OWN_FOLDER, "<frozen")):
             line = f"{short_path(path)}:{frame.f_lineno}"
             if not line.startswith("torch/") and (is_installed(path) or is_users(path)):
                 return line
             in_torch = in_torch or line
         frame = frame.f_back  # type: ignore[assignment]
     return in_torch or "one of torch's kernels"
-
-
-def is_installed(path: str) -> bool:
-    return "-packages/" in path
-
-
-@cache
-def is_users(path: str) -> bool:
-    """Whether a file is neither installed, nor Python's, nor fitcheck's."""
-    return not is_installed(path) and not path.startswith((_OWN_FOLDER, _STANDARD_LIBRARY, "<frozen"))
-
-
-@cache
-def short_path(path: str) -> str:
-    if is_installed(path):
-        return path.rpartition("-packages/")[2]
-    return path.removeprefix(str(Path.cwd()) + os.sep)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fitcheck.report.comparison import truth_name
 from fitcheck.report.text import mib, printable
-from fitcheck.spec.estimate import COMPONENTS, Estimate, Share, Verdict
+from fitcheck.spec.estimate import COMPONENTS, Footprint, Share, Verdict
 from fitcheck.spec.plan import Cell
 from fitcheck.spec.run import TIERS, Comparison
 
@@ -28,7 +28,7 @@ def _label(name: str) -> str:
     return escape(printable(name), quote=False)
 
 
-def timeline(answer: Estimate) -> Figure:
+def timeline(answer: Footprint) -> Figure:
     moments = answer.timeline
     steps = list(range(len(moments)))
     data: list[Figure] = [

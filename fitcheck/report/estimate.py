@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from fitcheck.report.text import VERDICT_STYLES, card_line, flags, mib, notes, parameters, seconds, table, text
-from fitcheck.spec.estimate import Advice, Change, Estimate, Moment, RecipeReading, Verdict
+from fitcheck.spec.estimate import Advice, Change, Estimate, Footprint, Moment, RecipeReading, Verdict
 
 # Each component has its own glyph as well as its own colour, so the bar reads without colour.
 _MARKS = [("█", "blue"), ("▚", "cyan"), ("▓", "magenta"), ("▞", "green"), ("▒", "yellow"), ("░", "bright_black")]
@@ -14,24 +14,27 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _WIDTH = 72
 
 
-def headline(answer: Estimate) -> str:
+def headline(answer: Footprint) -> str:
     figures, room = answer.predicted, answer.headroom_mib
-    each = " on each GPU" if answer.job.data_parallel > 1 else " on the fullest card" if answer.by_card else ""
+    each = " on each GPU" if answer.ranks > 1 else " on the fullest card" if answer.by_card else ""
     return (
         f"needs {mib(figures.process_mib)} of {answer.gpu.capacity_mib:,} MiB{each}, "
         f"{mib(abs(room))} {'spare' if room >= 0 else 'short'}"
     )
 
 
+def band(answer: Footprint) -> str:
+    span = f"{mib(answer.predicted.process_low_mib)} to {mib(answer.predicted.process_high_mib)} MiB"
+    return span + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else "")
+
+
 def context_lines(answer: Estimate) -> dict[str, str]:
     figures = answer.predicted
-    band = f"{mib(figures.process_low_mib)} to {mib(figures.process_high_mib)} MiB"
     attention = (
         f" (runs {figures.attention})" if figures.attention and figures.attention not in answer.job.summary() else ""
     )
     lines = {
-        "band": band
-        + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else ""),
+        "band": band(answer),
         "model": f"{answer.model_id} ({answer.model_origin}), {parameters(figures.total_params)} parameters, "
         f"{parameters(figures.trainable_params)} trained",
         "GPU": card_line(answer.gpu) + (f", calibrated by {answer.profile}" if answer.profile else ""),
@@ -41,14 +44,20 @@ def context_lines(answer: Estimate) -> dict[str, str]:
 
 
 def show(answer: Estimate, explain: bool = False, context: dict[str, str] | None = None) -> RenderableType:
-    return Group(*_sections(answer, explain, context or context_lines(answer)))
+    return show_footprint(answer, context or context_lines(answer), explain)
 
 
-def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Iterator[RenderableType]:
+def show_footprint(answer: Footprint, context: dict[str, str], explain: bool) -> RenderableType:
+    return Group(*_sections(answer, explain, context))
+
+
+def _sections(answer: Footprint, explain: bool, context: dict[str, str]) -> Iterator[RenderableType]:
+    of_a_job = isinstance(answer, Estimate)
+    recipes, terms = (answer.recipes, answer.terms) if isinstance(answer, Estimate) else ([], [])
     figures = answer.predicted
     yield Text.assemble((answer.verdict.words, VERDICT_STYLES[answer.verdict]), "  ", (headline(answer), "bold"))
     yield from (notes(f"{label:<7}", [line]) for label, line in context.items())
-    yield from map(_recipe, answer.recipes)
+    yield from map(_recipe, recipes)
     yield notes("warning", answer.warnings, "yellow")
     yield ""
     yield _bar(answer)
@@ -58,7 +67,12 @@ def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Itera
     ]
     yield table([f"at the peak, in {figures.peak_phase}", ">MiB", ">share"], rows)
     yield ""
-    phases = {phase: getattr(figures, f"peak_{phase}_mib") for phase in ("forward", "backward", "optimizer", "eval")}
+    shown = (
+        ("forward", "backward", "optimizer", "eval")
+        if of_a_job
+        else ("load", "forward", "backward", "optimizer", "eval")
+    )
+    phases = {phase: getattr(figures, f"peak_{phase}_mib") for phase in shown}
     yield notes(
         "tensors", [" · ".join(f"{phase} {mib(size)}" for phase, size in phases.items() if size) + " MiB at most"]
     )
@@ -67,7 +81,8 @@ def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Itera
     if answer.by_card:
         yield notes("cards  ", [" · ".join(f"{card.name} {mib(card.mib)}" for card in answer.by_card) + " MiB"])
     extras = [
-        figures.step_seconds and f"about {seconds(figures.step_seconds)} a step (rough: often 20% off)",
+        figures.step_seconds
+        and f"about {seconds(figures.step_seconds)} a step" + (" (rough: often 20% off)" if of_a_job else ""),
         figures.host_ram_mib and f"{figures.host_ram_mib / 1024:,.1f} GiB of host RAM",
     ]
     yield notes("also   ", filter(None, [" · ".join(extra for extra in extras if isinstance(extra, str))]))
@@ -77,13 +92,17 @@ def _sections(answer: Estimate, explain: bool, context: dict[str, str]) -> Itera
             ["largest at the peak", ">MiB"],
             [(it.label, mib(it.mib)) for it in answer.largest_tensors[: None if explain else 3]],
         )
-    for heading, shares in (("by module", answer.by_module), ("by kind of tensor", answer.by_kind)) if explain else ():
+    for heading, shares in (
+        (("by module" if of_a_job else "by line", answer.by_module), ("by kind of tensor", answer.by_kind))
+        if explain
+        else ()
+    ):
         if shares:
             yield ""
             yield table([heading, ">tensors", ">MiB"], [(it.name, f"{it.count:,}", mib(it.mib)) for it in shares])
-    if explain and answer.terms:
+    if explain and terms:
         yield ""
-        yield table(["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in answer.terms])
+        yield table(["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in terms])
     yield ""
     yield notes("assumed", answer.assumptions)
 
@@ -96,7 +115,7 @@ def _recipe(reading: RecipeReading) -> RenderableType:
     return Group(notes("recipe ", lines), notes("warning", reading.warnings, "yellow"))
 
 
-def _bar(answer: Estimate) -> Text:
+def _bar(answer: Footprint) -> Text:
     """The whole width is the card, or the need if that is larger; | marks the card's capacity."""
     scale = _WIDTH / max(answer.gpu.capacity_mib, answer.predicted.total_mib)
     cells: list[tuple[str, str]] = []

@@ -5,10 +5,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fitcheck.report import charts, estimate, plan, profiling
+from fitcheck.report import charts, command, estimate, plan, profiling
 from fitcheck.report.comparison import truth_name
 from fitcheck.report.text import flags, mib, percent, printable
-from fitcheck.spec.estimate import Estimate, Result
+from fitcheck.spec.command import CommandEstimate
+from fitcheck.spec.estimate import Estimate, Footprint, Result
 from fitcheck.spec.plan import Plan
 from fitcheck.spec.profiling import ModelProfile
 from fitcheck.spec.run import TIERS, Comparison, RunFile
@@ -21,6 +22,7 @@ def page(result: Result) -> str:
     builders: list[tuple[type, Any]] = [
         (ModelProfile, _profile),
         (Estimate, _estimate),
+        (CommandEstimate, _command),
         (Comparison, _comparison),
         (Plan, _plan),
         (RunFile, _run),
@@ -40,42 +42,47 @@ def _table(title: str, headings: list[str], rows: Any) -> Page:
     return {"title": title, "headings": headings, "rows": [[printable(cell) for cell in row] for row in rows]}
 
 
-def _estimate(answer: Estimate) -> Page:
-    figures, advice = answer.predicted, answer.advice
-    facts = estimate.context_lines(answer)
-    if advice and advice.max_batch_size:
-        facts["room"] = estimate.room(answer, advice)
-    changes = [*advice.changes, *filter(None, [advice.combined])] if advice else []
+def _footprint(answer: Footprint, facts: dict[str, str], grouped_by: str) -> Page:
+    figures = answer.predicted
+    components = [(name, mib(size)) for name, size in figures.components().items()]
+    largest = [(it.label, mib(it.mib)) for it in answer.largest_tensors]
     return {
         "title": answer.model_id,
         "verdict": answer.verdict,
         "headline": estimate.headline(answer),
         "facts": facts,
-        "warnings": [*answer.warnings, *(line for reading in answer.recipes for line in reading.warnings)],
-        "charts": [charts.timeline(answer), charts.bars("The peak, by module", answer.by_module)]
+        "warnings": list(answer.warnings),
+        "charts": [charts.timeline(answer), charts.bars(f"The peak, by {grouped_by}", answer.by_module)]
         if answer.timeline
         else [],
         "tables": [
-            _table(
-                f"At the peak, in {figures.peak_phase}",
-                ["component", ">MiB"],
-                [(name, mib(size)) for name, size in figures.components().items()],
-            ),
-            _table(
-                "Largest at the peak", ["tensors", ">MiB"], [(it.label, mib(it.mib)) for it in answer.largest_tensors]
-            ),
-            _table("Terms", ["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in answer.terms]),
-            _table(
-                "What to change",
-                ["change", "options", ">needs MiB", "then", "cost"],
-                [
-                    (it.title, flags(it.options), mib(it.process_mib), it.verdict.words.lower(), it.cost)
-                    for it in changes
-                ],
-            ),
+            _table(f"At the peak, in {figures.peak_phase}", ["component", ">MiB"], components),
+            _table("Largest at the peak", ["tensors", ">MiB"], largest),
         ],
         "notes": answer.assumptions,
     }
+
+
+def _estimate(answer: Estimate) -> Page:
+    content, advice = _footprint(answer, estimate.context_lines(answer), "module"), answer.advice
+    if advice and advice.max_batch_size:
+        content["facts"]["room"] = estimate.room(answer, advice)
+    changes = [*advice.changes, *filter(None, [advice.combined])] if advice else []
+    content["warnings"] += [line for reading in answer.recipes for line in reading.warnings]
+    content["tables"] += [
+        _table("Terms", ["term", "working", ">MiB"], [(it.name, it.working, mib(it.mib)) for it in answer.terms]),
+        _table(
+            "What to change",
+            ["change", "options", ">needs MiB", "then", "cost"],
+            [(it.title, flags(it.options), mib(it.process_mib), it.verdict.words.lower(), it.cost) for it in changes],
+        ),
+    ]
+    return content
+
+
+def _command(answer: CommandEstimate) -> Page:
+    searched = {"search": command.largest_line(answer.largest)} if answer.largest else {}
+    return _footprint(answer, searched | command.context_lines(answer), "line")
 
 
 def _profile(result: ModelProfile) -> Page:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console, Group, RenderableType
 
-from fitcheck.report import comparison, diagnosis, estimate, plan, profiling, serving
+from fitcheck.report import command, comparison, diagnosis, estimate, plan, profiling, serving
 from fitcheck.spec.estimate import Estimate, Result
 
 _FRAME = (
@@ -20,6 +20,7 @@ def _estimate(answer: Estimate) -> RenderableType:
 
 _VIEWS: dict[str, Any] = {
     "Estimate": _estimate,
+    "CommandEstimate": command.show,
     "ModelProfile": profiling.show,
     "Benchmark": profiling.show_benchmark,
     "Comparison": comparison.show,

@@ -11,13 +11,20 @@ CONFIG_NAMES = ("config.json", "adapter_config.json")
 _PATIENCE_SECONDS = 8
 
 
+def home_path() -> Path:
+    environ = os.environ
+    return Path(environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")).expanduser()
+
+
+def cache_path() -> Path:
+    named = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return Path(named).expanduser() if named else home_path() / "hub"
+
+
 def cached_folder(model_id: str) -> Path | None:
     """The cached snapshot of the main branch. Read directly, as importing huggingface_hub is slow."""
-    environ = os.environ
-    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     try:
-        repo = Path(cache).expanduser() / f"models--{model_id.replace('/', '--')}"
+        repo = cache_path() / f"models--{model_id.replace('/', '--')}"
         folder = repo / "snapshots" / (repo / "refs" / "main").read_text().strip()
         return folder if any((folder / name).is_file() for name in CONFIG_NAMES) else None
     except (OSError, RuntimeError):

@@ -32,6 +32,8 @@ class Run(NamedTuple):
     @property
     def job(self) -> Job:
         """With the release of torch that ran it."""
+        if self.file.command is not None:
+            raise FitcheckError("it holds a command, which has no prediction. Give two such files, or --baseline.")
         job = self.file.job or _job_of_older_file(self.file.run)
         ran_on = release(self.file.versions.get("torch") or job.torch_version or "") or _UNNAMED_RELEASE
         return job.model_copy(update={"torch_version": release_name(nearest_modelled(ran_on))})

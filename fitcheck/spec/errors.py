@@ -13,10 +13,16 @@ class FitcheckError(Exception):
 
     details: tuple[str, ...] = ()
     """Lines to show above the message, such as places in the user's own code."""
+    output: tuple[str, ...] = ()
+    """The last lines that a user's command printed."""
 
 
 class Unsupported(FitcheckError):
     """The request is well formed, but this model, card or engine cannot serve it."""
+
+
+class CommandFailed(FitcheckError):
+    """The user's own command gave nothing to judge."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

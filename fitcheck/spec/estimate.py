@@ -91,13 +91,21 @@ class Share(Spec):
     count: int = 1
     shape: list[int] | None = None
     dtype: str | None = None
+    line: str | None = None
+    """The line of the user's code that made it."""
+    via: str | None = None
+    """The library's line, below that one."""
 
     @property
     def label(self) -> str:
-        if self.shape is None:
-            return self.name
-        times = f", ×{self.count}" if self.count > 1 else ""
-        return f"{self.name}, {'×'.join(map(str, self.shape)) or 'scalar'} {self.dtype}{times}"
+        parts = [self.name]
+        if self.shape is not None:
+            parts.append(f"{'×'.join(map(str, self.shape)) or 'scalar'} {self.dtype}")
+        if self.count > 1 and (self.shape is not None or self.line):
+            parts.append(f"×{self.count}")
+        if self.line:
+            parts.append(f"at {self.line}" + (f" → {self.via}" if self.via else ""))
+        return ", ".join(parts)
 
 
 class Moment(Spec):
@@ -151,23 +159,37 @@ class RecipeReading(Spec):
     warnings: list[str] = []
 
 
-class Estimate(Result):
+class Footprint(Result):
+    """A verdict, and where the memory is."""
+
     model_id: str
     model_origin: str
     gpu: Card
-    engine: Literal["trace", "formula"]
-    job: Job
     verdict: Verdict
     headroom_mib: float
     predicted: Prediction
     assumptions: list[str] = []
     warnings: list[str] = []
-    profile: str | None = None
-    recipes: list[RecipeReading] = []
     largest_tensors: list[Share] = []
     by_module: list[Share] = []
     by_kind: list[Share] = []
     by_card: list[Share] = []
     timeline: list[Moment] = []
+
+    @property
+    def ranks(self) -> int:
+        """How many cards each need this much."""
+        return 1
+
+
+class Estimate(Footprint):
+    engine: Literal["trace", "formula"]
+    job: Job
+    profile: str | None = None
+    recipes: list[RecipeReading] = []
     terms: list[Term] = []
     advice: Advice | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.job.data_parallel

@@ -8,6 +8,8 @@ from fitcheck.spec.base import Spec
 _CONTEXT_MIB_PER_SM, _CONTEXT_BASE_MIB, _CONTEXT_DOUBT_MIB = 4.04, 16, 200
 USUAL_SM_COUNT = 128
 _SAMPLE_DOUBT_MIB = 15
+NCCL_MIB = (300, 1200)
+"""The usual range of what NCCL takes outside the allocator, on one node."""
 
 
 class Gpu(Spec):

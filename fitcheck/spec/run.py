@@ -81,6 +81,8 @@ class RunFile(Result):
     markdown_row: str | None = None
     architecture: dict[str, Any] | None = Field(None, alias="model_config")
     job: Job | None = None
+    command: list[str] | None = None
+    """In a file of `fitcheck run`, which has no job."""
     mode: Literal["train", "infer"] = "train"
     device: Gpu | None = None
     versions: dict[str, str] = {}

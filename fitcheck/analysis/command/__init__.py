@@ -1,0 +1,1 @@
+"""`fitcheck run`: from a user's own command to a verdict."""

@@ -1,0 +1,154 @@
+"""From what a command's processes reported to the verdict and the report."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fitcheck.analysis import breakdown, verdict
+from fitcheck.analysis.prediction import predict
+from fitcheck.replay.player import replay
+from fitcheck.replay.tape import Allocation, Tape
+from fitcheck.running.reports import Failure, Report
+from fitcheck.running.tapes import tapes_of
+from fitcheck.sources.places import release
+from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.base import MIB
+from fitcheck.spec.command import Growth
+from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.estimate import COMPONENTS, Prediction, Share, Verdict
+from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.release import nearest_modelled
+
+GROWTH_STEPS = 1000
+"""The band allows for this many more steps of any growth."""
+_SMALLEST_GROWTH_BYTES = 64 << 10
+"""A list of losses grows by one block of 512 bytes a step, and never matters."""
+_SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
+
+
+class Judged(NamedTuple):
+    """One card of one process."""
+
+    name: str
+    report: Report
+    tape: Tape
+    judgement: verdict.Judgement
+    predicted: Prediction
+    growth: list[Growth]
+
+
+@dataclass
+class Judge:
+    gpu: Gpu
+    unlimited: bool
+    """The run was allowed past the card's capacity."""
+
+    def cards(self, reports: list[Report], refused: Failure | None) -> list[Judged]:
+        """The fullest first. `refused` is a request that ended the run, and counts as granted."""
+        several = len({report.rank for report in reports}) > 1
+        found = [
+            self._card(f"rank {report.rank}" if several else f"card {card}", report, card, tape)
+            for report in reports
+            for card, tape in tapes_of(report, refused if refused in report.failures else None).items()
+        ]
+        return sorted(
+            found, key=lambda it: (_SEVERITY.index(it.judgement.verdict), it.predicted.process_mib), reverse=True
+        )
+
+    def _card(self, name: str, report: Report, card: int, tape: Tape) -> Judged:
+        conf, history, capacity = _allocator_settings(report), report.cards[card], self.gpu.capacity_mib * MIB
+        margins, growth = self._margins(report), growth_of(tape)
+        limit = float("inf") if self.unlimited or report.failures else capacity - margins.outside_bytes
+        # What a replay cannot see, such as blocks that wait for another stream, is added as the allocator had it.
+        same_run = replay(tape, conf, limit)
+        unseen = 0 if same_run.failure else max(0, history.peak_reserved_bytes - same_run.highest_reserved)
+        judged = verdict.judge(tape, conf, capacity, margins._replace(outside_bytes=margins.outside_bytes + unseen))
+        judged = judged._replace(reserved_bytes=judged.reserved_bytes + unseen)
+        if growth:
+            high = judged.high_bytes + GROWTH_STEPS * sum(it.mib_per_step for it in growth) * MIB
+            at_risk = judged.verdict is Verdict.FITS and high > capacity
+            judged = judged._replace(high_bytes=high, verdict=Verdict.TIGHT if at_risk else judged.verdict)
+        predicted = predict(tape, judged, margins.outside_bytes, report.step_seconds)
+        if not report.failures:
+            predicted.peak_allocated_mib = history.peak_allocated_bytes / MIB
+        return Judged(name, report, tape, judged, predicted, growth)
+
+    def _margins(self, report: Report) -> verdict.Margins:
+        if report.context_bytes is not None:  # A real card leaves no doubt.
+            return verdict.Margins(report.context_bytes, 0, 0, 0)
+        nccl, nccl_doubt = verdict.nccl_bytes(report.world_size)
+        shares = {
+            "reads_data": any(decides_sizes for _, decides_sizes in report.reads),
+            "workspaces": bool(report.doubts),
+            "streams": report.world_size > 1,
+        }
+        against = verdict.LAYOUT_DOUBT + sum(verdict.DOUBTS[reason] for reason, applies in shares.items() if applies)
+        in_favour = verdict.LAYOUT_DOUBT + (verdict.DOUBTS["reads_data"] if shares["reads_data"] else 0)
+        return verdict.Margins(
+            self.gpu.context * MIB + nccl, self.gpu.context_doubt_mib * MIB + nccl_doubt, against, in_favour
+        )
+
+
+def _allocator_settings(report: Report) -> AllocConf:
+    try:
+        return AllocConf.parse(report.alloc_conf, nearest_modelled(release(report.versions["torch"])))
+    except ValueError as error:
+        raise Unsupported(str(error).replace("--alloc-conf", "the command's PYTORCH_ALLOC_CONF")) from None
+
+
+def growth_of(tape: Tape) -> list[Growth]:
+    """What each of the last two whole steps made at one line, and never freed. The first step is unlike the others."""
+    starts = tape.positions("step")[1:]
+    if len(starts) < 3:
+        return []
+    alive = set(tape.live_indices(len(tape.events)))
+    left: list[Counter[str]] = []
+    for start, end in zip(starts[-3:], starts[-2:], strict=False):
+        left.append(Counter())
+        for allocation in (tape.allocations[event] for event in tape.events[start:end] if event in alive):
+            left[-1][line_of(allocation)] += allocation.nbytes
+    each_step = (left[0] & left[1]).most_common()
+    return [
+        Growth(line=line, mib_per_step=nbytes / MIB) for line, nbytes in each_step if nbytes >= _SMALLEST_GROWTH_BYTES
+    ]
+
+
+def line_of(allocation: Allocation) -> str:
+    return allocation.line or allocation.module or "torch"
+
+
+def breakdowns(card: Judged) -> dict[str, Any]:
+    played = card.judgement.replay
+    live = breakdown.on_device(card.tape.live_at(played.peak.peak_position))
+    return {
+        "largest_tensors": _largest_tensors(live),
+        "by_module": breakdown.shares(live, _origin),
+        "by_kind": breakdown.shares(live, _name),
+        "timeline": breakdown.timeline(card.tape, played),
+    }
+
+
+def _name(allocation: Allocation) -> str:
+    if allocation.kind in ("activation", "overhead") and allocation.op:
+        return allocation.op.strip("_")
+    return COMPONENTS.get(allocation.kind, allocation.kind)
+
+
+def _origin(allocation: Allocation) -> str:
+    return " → ".join(filter(None, [allocation.line, allocation.module])) or "torch"
+
+
+def _largest_tensors(live: list[Allocation], most: int = 8) -> list[Share]:
+    ranked = sorted(Counter(live).items(), key=lambda item: -item[0].nbytes * item[1])[:most]
+    return [
+        Share(
+            name=_name(it),
+            mib=it.nbytes * count / MIB,
+            count=count,
+            shape=list(it.shape) if it.shape else None,
+            dtype=it.dtype or None,
+            line=line_of(it),
+            via=it.module if it.line and it.module else None,
+        )
+        for it, count in ranked
+    ]

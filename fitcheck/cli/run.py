@@ -1,0 +1,61 @@
+"""fitcheck run"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fitcheck.analysis.command.answer import run_command
+from fitcheck.cli import output
+from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, takes
+from fitcheck.report.command import show
+from fitcheck.running.attempt import Listener
+from fitcheck.sources.files import write_atomically
+from fitcheck.spec.command import CommandSettings
+
+
+@takes("settings", CommandSettings)
+def run(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND...", help="As you would type it, or a notebook.", show_default=False),
+    ] = None,
+    *,
+    settings: Given,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show the command's own output, on stderr.", rich_help_panel=OUTPUT)
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Go down to lines and tensors.", rich_help_panel=OUTPUT)
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a run file.", rich_help_panel=OUTPUT)
+    ] = None,
+    html: Html = None,
+    as_json: AsJson = False,
+) -> int:
+    """Run your own command, unchanged, on a GPU that you don't have, and say whether it fits. Needs Linux.
+
+    The command is really executed, for a few steps. What it writes is thrown away, but this is no sandbox: do not run
+    code that you don't trust. Its Python needs torch's CUDA build, and neither fitcheck nor a GPU.
+
+    fitcheck run --gpu h100 --num-gpus 8 -- accelerate launch train.py --config big.yaml
+
+    fitcheck run --gpu 4090 --largest 1..64 -- python train.py --batch-size {}
+    """
+    how = CommandSettings.of(**settings)
+    with output.progress("starting the command", quiet=verbose) as update, output.ending_on_signals():
+        listener = Listener(update, output.warn_once)
+        if verbose:
+            listener.output = lambda text: print(text, end="", file=sys.stderr)
+        answer = run_command(command or [], how, listener)
+    if as_json:
+        output.warn(answer.warnings)
+        output.show_json(answer, exclude=None if explain else {"timeline"})
+    else:
+        output.show(show(answer, explain))
+    if out:
+        write_atomically(out, answer.run_file().model_dump_json(indent=1) + "\n")
+    output.save_html(answer, html)
+    return answer.verdict.exit_code

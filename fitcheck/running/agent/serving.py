@@ -1,0 +1,41 @@
+"""A server's run ends when it is ready to serve."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from . import channel
+from .patches import around
+
+
+def adapt_uvicorn(module: Any) -> None:
+    """vLLM, SGLang, Gradio and FastAPI all serve through it. No request is answered: the values mean nothing."""
+    main_loop = module.Server.main_loop
+
+    async def wait_to_be_stopped(server: Any) -> None:
+        steps = sys.modules.get(f"{__package__}.steps")
+        if steps is not None and steps.optimizers():  # A dashboard beside a training loop.
+            await main_loop(server)
+            return
+        channel.tell("ready")
+        while Path("/proc", str(channel.settings().parent)).exists():
+            time.sleep(1)
+
+    module.Server.main_loop = wait_to_be_stopped
+
+
+def adapt_vllm(module: Any) -> None:
+    @around(module.EngineArgs, "create_engine_config")
+    def configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        channel.tell("model", str(arguments.model))
+        if channel.settings().on_null_gpu and arguments.tensor_parallel_size * arguments.pipeline_parallel_size > 1:
+            channel.refuse(
+                "vLLM's workers on several cards talk past torch, which the null GPU cannot follow. "
+                "Use `fitcheck infer --runtime vllm --tensor-parallel-size N`."
+            )
+        folder = Path(arguments.model)
+        if folder.is_dir() and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+            arguments.load_format = "dummy"  # vLLM's own way to load without weights.
+            channel.tell("hollow")
+        return create(arguments, *args, **kwargs)

@@ -1,0 +1,175 @@
+"""Counts optimizer steps, marks the phases of each, and says when there have been enough.
+
+An optimizer's step counts once for each run of backward passes before it. So accumulation counts as one step, and so
+do DeepSpeed's sub-groups, while a step that a gradient scaler skips counts as none.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from ...nullgpu.calls import uncompiled
+from . import channel, history
+from .patches import around
+
+_PATIENCE_STEPS = 10
+"""How many more steps one optimizer may take while another, such as a GAN's generator, has yet to take its own."""
+
+
+@dataclass
+class _Count:
+    steps: int = 0
+    backward_passes: int = 0
+    """At its last step."""
+
+
+@dataclass
+class _State:
+    counts: "weakref.WeakKeyDictionary[Optimizer, _Count]" = field(default_factory=weakref.WeakKeyDictionary)
+    all_counts: list[_Count] = field(default_factory=list)
+    """Those of the optimizers that are gone, too."""
+    backward_passes: int = 0
+    depth: int = 0
+    """Reentrant checkpointing runs one backward pass inside another."""
+    marks: list[tuple[list[int], str, str]] = field(default_factory=list)
+    """The position on each card, the phase that begins there, and the user's line that began it."""
+    step_times: list[float] = field(default_factory=list)
+    least_steps: int = 0
+
+
+_state = _State()
+
+
+def watch(when_enough: Callable[[], None]) -> None:
+    @around(Optimizer, "__init__")
+    def create(initialize: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        initialize(optimizer, *args, **kwargs)
+        _count_of(optimizer)
+
+    @around(torch.autograd, "backward")
+    def backward(run: Any, *args: Any, **kwargs: Any) -> Any:
+        if _state.depth or not torch.cuda.is_initialized():
+            return run(*args, **kwargs)
+        # What follows the last step, such as an average of the weights, has run by the time of the next backward pass.
+        if _has_enough():
+            when_enough()
+        _begin_backward()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            _end_backward()
+
+    register_optimizer_step_post_hook(uncompiled(_stepped))
+
+
+def _count_of(optimizer: Optimizer) -> _Count:
+    if optimizer not in _state.counts:
+        _state.counts[optimizer] = _Count()
+        _state.all_counts.append(_state.counts[optimizer])
+    return _state.counts[optimizer]
+
+
+@uncompiled
+def _mark(label: str, line: str = "") -> None:
+    _state.marks.append((history.positions(), label, line))
+
+
+@uncompiled
+def _begin_backward() -> None:
+    _state.backward_passes += 1
+    _state.depth += 1
+    _mark("backward", history.site_of_caller().line)
+    channel.tell("progress", f"step {done() + 1}")
+
+
+@uncompiled
+def _end_backward() -> None:
+    """The phase that follows is a forward pass, unless an optimizer turns out to step in it."""
+    _state.depth -= 1
+    stepped_inside = any(count.backward_passes == _state.backward_passes for count in _state.all_counts)
+    if stepped_inside or not _state.all_counts:
+        _mark("step")
+    _mark("forward")
+
+
+def _stepped(optimizer: Optimizer, *_: Any) -> None:
+    count, before = _count_of(optimizer), done()
+    if count.backward_passes < _state.backward_passes:
+        count.steps, count.backward_passes = count.steps + 1, _state.backward_passes
+    if done() > before:
+        torch.cuda.synchronize()
+        _state.step_times.append(time.perf_counter())
+    labels = [label for _, label, _ in _state.marks[-3:]]
+    if labels[-2:] == ["backward", "forward"]:
+        _state.marks[-1] = (_state.marks[-1][0], "optimizer", "")
+    elif labels == ["optimizer", "step", "forward"]:  # A further optimizer or sub-group of the same step.
+        del _state.marks[-2:]
+    else:
+        return
+    _mark("step")
+    _mark("forward")
+
+
+def done() -> int:
+    """A loop with no optimizer updates its weights by hand, after each backward pass."""
+    return max((count.steps for count in _state.all_counts), default=_state.backward_passes)
+
+
+def wanted() -> int:
+    return max(channel.settings().steps, _state.least_steps)
+
+
+def require(more_steps: int) -> None:
+    _state.least_steps = max(_state.least_steps, done() + more_steps)
+
+
+@uncompiled
+def _has_enough() -> bool:
+    slowest = min((count.steps for count in _state.counts.values()), default=done())
+    return slowest >= wanted() or done() >= wanted() + _PATIENCE_STEPS
+
+
+def begin_evaluation() -> None:
+    _mark("eval")
+    channel.tell("progress", "evaluating")
+
+
+@contextmanager
+def evaluation() -> Iterator[None]:
+    begin_evaluation()
+    try:
+        yield
+    finally:
+        _mark("forward")
+
+
+def backward_passes() -> int:
+    return _state.backward_passes
+
+
+def marks() -> list[tuple[list[int], str, str]]:
+    return _state.marks
+
+
+def optimizers() -> list[Optimizer]:
+    return list(_state.counts)
+
+
+def optimizer_counts() -> list[int]:
+    """The steps of each optimizer that is alive or has stepped. One that was made and dropped is of no interest."""
+    alive = {id(count) for count in _state.counts.values()}
+    counts = [count.steps for count in _state.all_counts if count.steps or id(count) in alive]
+    return counts or [0] * bool(_state.all_counts)
+
+
+def last_step_seconds() -> float | None:
+    """The shortest, since another may include the look through the data or an evaluation."""
+    times = _state.step_times
+    return min((later - earlier for earlier, later in pairwise(times)), default=None)

@@ -1,0 +1,46 @@
+"""The command's tree of processes."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from fitcheck.running.agent import channel
+
+
+def is_alive(pid: int) -> bool:
+    with suppress(OSError):
+        return _status(Path("/proc", str(pid)))[0] != "Z"
+    return False
+
+
+def _status(folder: Path) -> list[str]:
+    """The state, parent, group and session, which follow the program's name."""
+    return (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
+def kill_tree(leader: int, scratch: Path) -> None:
+    """Whatever is in the leader's session or has this run's variable, and all that descends from those.
+
+    Until none is left, since a process may fork while the others are being killed.
+    """
+    marker = f"{channel.VARIABLE}={scratch}\0".encode()
+    while members := _members(leader, marker):
+        for pid in members:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _members(leader: int, marker: bytes) -> set[int]:
+    members, parents = set(), {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has ended, or is another user's.
+            state, parent, _, session = _status(folder)[:4]
+            environment = (folder / "environ").read_bytes()
+            if state != "Z":
+                parents[int(folder.name)] = int(parent)
+                if int(session) == leader or marker in environment:
+                    members.add(int(folder.name))
+    while children := {pid for pid, parent in parents.items() if parent in members} - members:
+        members |= children
+    return members

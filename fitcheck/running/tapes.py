@@ -1,0 +1,128 @@
+"""From the real allocator's history to a Tape."""
+
+from bisect import bisect_right
+from collections import defaultdict
+
+from fitcheck.replay.tape import PAGED, Allocation, Mark, Tape
+from fitcheck.running.reports import CardHistory, Failure, Report
+
+_SHORT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_addmm_activation")
+PRIVATE_POOL = "memory pool of a CUDA graph"
+
+
+def tapes_of(report: Report, refused: Failure | None = None) -> dict[int, Tape]:
+    """One for each card that was asked for anything. A `refused` request is written down as if it had been granted."""
+    failures = {} if refused is None else {refused.card: refused}
+    return {
+        card: _Builder(report, card, history).build(failures.get(card))
+        for card, history in enumerate(report.cards)
+        if history.peak_allocated_bytes or card in failures
+    }
+
+
+class _Builder:
+    def __init__(self, report: Report, card: int, history: CardHistory) -> None:
+        self.report, self.history = report, history
+        facts = {
+            "whole_process": True,
+            "total_params": report.total_params,
+            "trainable_params": report.trainable_params,
+        }
+        self.tape = Tape(facts=facts)
+        self.shapes = {
+            (op, nbytes): (shape, _SHORT_DTYPES.get(dtype, dtype)) for op, nbytes, shape, dtype in report.shapes
+        }
+        self.marks = defaultdict(list)
+        for positions, label, line in report.marks:
+            self.marks[positions[card] if card < len(positions) else 0].append((label, line))
+        self.private = sorted(history.private_segments)
+        self.streams: dict[int, int] = {0: 0}
+        self.live: dict[int, int] = {}
+        """The index of the allocation at each address."""
+        self.phase, self.phase_line, self.phase_start = "load", "", 0
+
+    def build(self, refused: Failure | None) -> Tape:
+        position = 0
+        for action, address, nbytes, stream, site in self.history.events:
+            if action in ("alloc", "free"):
+                if refused and position == refused.position:
+                    break
+                self._begin_phases(position)
+                position += 1
+            if self._is_private(address):
+                self._in_private_pool(action, address, nbytes)
+            elif action == "alloc":
+                self._allocate(address, nbytes, stream, site)
+            elif action == "free" and address in self.live:
+                self.tape.events.append(~self.live.pop(address))
+            elif action == "release" and self.tape.marks[-1:] != [Mark(len(self.tape.events), "empty_cache")]:
+                self._mark("empty_cache")
+        self._begin_phases(position)
+        if refused:
+            self._add(Allocation(refused.nbytes, op="the refused request", module=refused.place, line=refused.line))
+        self._end_load()
+        self._name_survivors()
+        if self.report.paged_bytes:
+            self._add(Allocation(self.report.paged_bytes, kind="optimizer", stream=PAGED))
+        return self.tape
+
+    def _is_private(self, address: int) -> bool:
+        index = bisect_right(self.private, (address, float("inf"))) - 1
+        return index >= 0 and address < sum(self.private[index])
+
+    def _in_private_pool(self, action: str, address: int, nbytes: int) -> None:
+        """Nothing else can use such a pool, and it is never given back, so its segments count as allocated."""
+        if action == "reserve":
+            self._add(Allocation(nbytes, op=PRIVATE_POOL, stream=self.streams.setdefault(-1, len(self.streams))))
+
+    def _mark(self, label: str) -> None:
+        self.tape.marks.append(Mark(len(self.tape.events), label))
+
+    def _add(self, allocation: Allocation) -> int:
+        self.tape.events.append(len(self.tape.allocations))
+        self.tape.allocations.append(allocation)
+        return self.tape.events[-1]
+
+    def _begin_phases(self, position: int) -> None:
+        for label, line in self.marks.pop(position, ()):
+            self._end_load()
+            if self.phase == "backward":
+                self._name_gradients()
+            self._mark(label)
+            self.phase, self.phase_line, self.phase_start = label, line, len(self.tape.allocations)
+
+    def _end_load(self) -> None:
+        if self.phase == "load":
+            for label in ("loaded", "step", "forward"):
+                self._mark(label)
+            self.phase = "forward"
+
+    def _allocate(self, address: int, nbytes: int, stream: int, site_index: int) -> None:
+        site = self.report.sites[site_index]
+        if site.in_model:
+            self._end_load()
+        shape, dtype = self.shapes.get((site.op, nbytes), ((), ""))
+        kind = site.kind or {"load": "weight", "optimizer": "optimizer"}.get(self.phase, "activation")
+        stream = self.streams.setdefault(stream, len(self.streams))
+        # Autograd's own thread has no frames of the user's: the line is the one that called backward().
+        line = site.line or self.phase_line
+        self.live[address] = self._add(Allocation(nbytes, shape, dtype, site.op, site.place, kind, stream, line))
+
+    def _rename(self, index: int, **changes: str) -> None:
+        self.tape.allocations[index] = self.tape.allocations[index]._replace(**changes)  # type: ignore[arg-type]
+
+    def _name_gradients(self) -> None:
+        """What a backward pass leaves behind."""
+        for index in self.live.values():
+            if index >= self.phase_start and self.tape.allocations[index].kind == "activation":
+                self._rename(index, kind="gradient")
+
+    def _name_survivors(self) -> None:
+        for index in self.live.values():
+            allocation = self.tape.allocations[index]
+            if allocation.op in _MATMULS and not allocation.shape and allocation.nbytes >= 1 << 20:
+                self._rename(index, kind="overhead", op="BLAS workspace")  # No result of a matmul has its size.
+        for address, kind in self.report.kinds:
+            if address in self.live:
+                self._rename(self.live[address], kind=kind)

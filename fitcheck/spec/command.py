@@ -1,0 +1,105 @@
+"""A user's own command, run unchanged: its options and its answer."""
+
+import re
+import shlex
+from typing import Literal, Self
+
+from pydantic import PrivateAttr, model_validator
+
+from fitcheck.spec.base import Options, Spec, option
+from fitcheck.spec.estimate import Footprint, Verdict
+from fitcheck.spec.job import CARD, MAX_GPUS, Job
+from fitcheck.spec.run import RunFile
+
+PLACEHOLDER = "{}"
+_GROUP = "Running"
+
+
+class CommandSettings(Options):
+    gpu: str | None = Job.model_fields["gpu"]  # type: ignore[assignment]
+    vram_mib: int | None = Job.model_fields["vram_mib"]  # type: ignore[assignment]
+    num_gpus: int | None = option(
+        None, CARD, "How many cards. Default: the launcher's count, else 1.", ge=1, le=MAX_GPUS
+    )
+    device: Literal["null", "cuda"] = option("null", _GROUP, "The null GPU, or this machine's real card.")
+    steps: int = option(3, _GROUP, "Optimizer steps to take, at the least.", ge=1, le=1000)
+    timeout: float = option(900, _GROUP, "Seconds after which a run is ended, with no verdict.", gt=0, le=7 * 86400)
+    look_ahead: float = option(
+        15, _GROUP, "Seconds to look through a data loader for its largest batch.", ge=0, le=86400
+    )
+    largest: str | None = option(None, _GROUP, "LOW..HIGH: search for the largest number that fits in place of {}.")
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.largest is not None and not self.numbers:
+            raise ValueError(
+                f"--largest must be LOW..HIGH with LOW at most HIGH, such as 1..64, not {self.largest[:60]!r}."
+            )
+        if self.device == "cuda" and (self.gpu or self.vram_mib or self.num_gpus):
+            raise ValueError("--device cuda uses this machine's own cards. Drop --gpu, --vram-mib and --num-gpus.")
+        return self
+
+    @property
+    def numbers(self) -> range:
+        """Those that --largest searches."""
+        match = re.fullmatch(r"([0-9]{1,9})\.\.([0-9]{1,9})", (self.largest or "").strip())
+        return range(int(match[1]), int(match[2]) + 1) if match else range(0)
+
+
+class Trial(Spec):
+    number: int
+    verdict: Verdict
+    process_mib: float
+
+
+class Largest(Spec):
+    number: int | None
+    """None if the lowest does not fit."""
+    trials: list[Trial]
+
+
+class Growth(Spec):
+    """Memory that each step leaves behind."""
+
+    line: str
+    mib_per_step: float
+
+
+class CommandRun(Spec):
+    command: list[str]
+    steps: int
+    ended: Literal["steps", "exit", "ready", "out of memory"]
+    versions: dict[str, str]
+    largest_batch: dict[str, list[int]] | None
+    """The shape of each of its tensors. None if the command has no data loader."""
+    device: Literal["null", "cuda"]
+    num_gpus: int
+    batches_seen: int | None = None
+    batches_total: int | None = None
+    evaluated: bool = False
+    failed_at: str | None = None
+    """The line that ran out of memory."""
+    growth: list[Growth] = []
+    reads: list[str] = []
+    """Each line that read a value which the null GPU does not compute."""
+    protection: Literal["overlay", "landlock", "none"]
+
+    @property
+    def line(self) -> str:
+        return shlex.join(self.command)
+
+
+class CommandEstimate(Footprint):
+    engine: Literal["run"] = "run"
+    run: CommandRun
+    largest: Largest | None = None
+    _file: RunFile | None = PrivateAttr(None)
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.by_card else self.run.num_gpus
+
+    def run_file(self) -> RunFile:
+        """What `--out` writes, and `compare` reads."""
+        assert self._file is not None
+        return self._file
