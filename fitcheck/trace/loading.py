@@ -63,13 +63,18 @@ def load_with_device_map(model: nn.Module, ledger: Ledger, warm_up_bytes: int, d
             continue
         ledger.module = name
         if dtype is None:
+            # A 4-bit weight unpacks to the dtype that it was packed from, taken to be the one that it computes in.
+            packed_from = getattr(module, "compute_dtype", None) or torch.half
             with ledger.paused():
-                value = torch.empty(empty.shape, dtype=torch.half, device="meta")
+                value = torch.empty(empty.shape, dtype=packed_from, device="meta")
             ledger.label(value, "weight", name)
         else:
             value = torch.empty(empty.shape, dtype=dtype, device="meta")
-        module._parameters[leaf] = quantization.quantized(empty, value)
-        del value
+        # transformers sends a weight for int8 back to the host, from where bitsandbytes fetches its own fp16 copy.
+        by_way_of_host = dtype is not None and type(empty).__name__ == "Int8Params"
+        source = torch.empty_like(value, dtype=torch.half) if by_way_of_host else value
+        module._parameters[leaf] = quantization.quantized(empty, source)
+        del source, value
 
 
 def _place(name: str, module: nn.Module, leaf: str, ledger: Ledger, placed: set[int]) -> None:
