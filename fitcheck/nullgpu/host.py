@@ -58,8 +58,8 @@ def _run(call: Call) -> Any:
 
 
 def _is_private(tensor: Tensor) -> bool:
-    """Whether the CPU's allocator made it. Pages of a file or of shared memory are not zeroed by dropping them."""
-    return bool(tensor.untyped_storage().resizable() and not tensor.is_shared())
+    """Whether an allocator made it. Pages of a file or of shared memory are not zeroed by dropping them."""
+    return bool((tensor.untyped_storage().resizable() or tensor.is_pinned()) and not tensor.is_shared())
 
 
 def _skip(call: Call) -> Any:
