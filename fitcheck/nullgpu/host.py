@@ -48,13 +48,20 @@ def _run(call: Call) -> Any:
     if target.numel() > _LARGE and target.dtype.is_floating_point:
         if name in _RANDOM:
             return _skip(call)
-        zeroes = name == "zero_" or (name == "fill_" and not isinstance(call.args[1], Tensor) and call.args[1] == 0)
-        if zeroes and target.is_contiguous() and _is_private(target):
+        if _writes_zeros(call) and target.is_contiguous() and _is_private(target):
             library.zero(target.data_ptr(), target.nbytes)
             return target
     if values.kind_of(target) is Kind.HOLLOW and target.nbytes >= target.untyped_storage().nbytes():
         values.make_real(target)
     return call.launch()
+
+
+def _writes_zeros(call: Call) -> bool:
+    """Offloading pins copies of large tensors of zeros. Reading their untouched pages costs no RAM."""
+    name = call.operator.name
+    if name == "copy_":
+        return bool(call.args[0].is_pinned() and not call.args[1].count_nonzero())
+    return name == "zero_" or (name == "fill_" and not isinstance(call.args[1], Tensor) and call.args[1] == 0)
 
 
 def _is_private(tensor: Tensor) -> bool:

@@ -55,7 +55,8 @@ class Replay:
 
     @property
     def peak(self) -> Span:
-        return max(reversed(self.steady), key=lambda span: span.peak_allocated)
+        """The last span that reaches the peak itself, and does not only inherit it."""
+        return max(reversed(self.steady), key=lambda span: (span.peak_allocated, span.peak_position > span.start))
 
     @property
     def peak_reserved(self) -> int:

@@ -1,6 +1,8 @@
 """Turns a notebook into a script whose tracebacks name its cells."""
 
+import io
 import re
+import tokenize
 from pathlib import Path
 
 from fitcheck.sources.files import read_json_object
@@ -11,9 +13,13 @@ _INSTALLS = re.compile(
 )
 _MAGIC = re.compile(r"(\s*)(?:([\w, ]+?)\s*=\s*(?=!))?(!|%(?=[a-z]))(.*)")
 _PRELUDE = """\
-import linecache, os, subprocess, sys
+import linecache, os, re, subprocess, sys
 sys.path[0] = os.getcwd()
 def _shell(line): subprocess.run(line, shell=True, check=True, executable="bash")
+def _expand(line): return re.sub(r"(?<![$])[{]([A-Za-z_][^{}]*)[}]|[$]([A-Za-z_]\\w*)", _value, line)
+def _value(match):
+    try: return str(eval(match[1] or match[2], globals()))
+    except Exception: return match[0]
 def _cell(name, source):
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
     exec(compile(source, name, "exec"), globals())
@@ -47,10 +53,22 @@ def _python(source: str) -> str:
     lines, converted = iter(source.splitlines()), []
     for line in lines:
         joined = 0
+        if _MAGIC.fullmatch(line) and not _is_between_statements(converted):
+            converted.append(line)
+            continue
         while _MAGIC.fullmatch(line) and line.endswith("\\"):
             line, joined = line[:-1] + next(lines, ""), joined + 1
         converted += [_statement(line), *[""] * joined]
     return "\n".join(converted)
+
+
+def _is_between_statements(lines: list[str]) -> bool:
+    """Inside brackets or a string, a line may begin with ! or % and be Python."""
+    try:
+        list(tokenize.generate_tokens(io.StringIO("\n".join(lines) + "\n").readline))
+    except (tokenize.TokenError, SyntaxError):
+        return False
+    return True
 
 
 def _statement(line: str) -> str:
@@ -62,7 +80,7 @@ def _statement(line: str) -> str:
     if _INSTALLS.match(text.strip()) or name == "nvidia-smi":
         return f"{indent}{target} = []" if target else f"{indent}pass"
     if sign == "!":
-        command = f"f{text!r}" if re.search(r"(?<![$\{])\{[A-Za-z_][\w.]*\}", text) else repr(text)
+        command = f"_expand({text!r})"
         return (
             f"{indent}{target} = subprocess.getoutput({command}).splitlines()"
             if target

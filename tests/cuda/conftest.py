@@ -26,3 +26,10 @@ library.load(cache_folder())
 library.pose(null_card(find_gpu("a100-80")))
 with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):  # Asking would start CUDA.
     import bitsandbytes  # noqa: F401
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,13 +1,15 @@
 """The largest number that fits in place of {} in a command, in few runs."""
 
+import math
 from collections.abc import Callable
 
 from fitcheck.spec.command import PLACEHOLDER, CommandEstimate, Largest, Trial
 from fitcheck.spec.errors import CommandFailed, FitcheckError
 from fitcheck.spec.estimate import Verdict
 
-_GUESSES = 5
-"""After this many runs along a line, the search goes by halves."""
+# These only steer the search: the share of a card that tensors can fill, and how far from it is near.
+_USABLE, _NEAR = 0.96, 0.1
+_MOST_ALONG_A_LINE = 5
 
 
 def search(command: list[str], numbers: range, ask: Callable[[list[str], int], CommandEstimate]) -> CommandEstimate:
@@ -34,15 +36,19 @@ def search(command: list[str], numbers: range, ask: Callable[[list[str], int], C
 
 
 def _guess(answers: dict[int, CommandEstimate], fits: int, fails: int) -> int:
-    """Where the top of the band reaches the card, along the line through the last two runs."""
+    """Along the line through the last two runs; once near, in strides that double; then by halves."""
     if len(answers) == 1:
         return max(2, 4 * fits)
-    (x0, first), (x1, second) = list(answers.items())[-2:]
-    slope = (second.predicted.peak_allocated_mib - first.predicted.peak_allocated_mib) / (x1 - x0)
-    if len(answers) >= _GUESSES or slope <= 0:
-        return (fits + fails) // 2 if fails in answers else fails - 1
-    if second.verdict is Verdict.FITS:
-        return x1 + int((second.gpu.capacity_mib - second.predicted.process_high_mib) / slope)
-    # A full card drops its cache, so what counts here is the tensors.
-    excess = second.predicted.peak_allocated_mib + second.predicted.context_mib - second.gpu.capacity_mib
-    return x1 - 1 - max(0, int(excess / slope))
+    (x0, before), (x1, last) = list(answers.items())[-2:]
+    slope = (last.predicted.peak_allocated_mib - before.predicted.peak_allocated_mib) / (x1 - x0)
+    if slope <= 0 and fails not in answers:
+        return fails - 1
+    goal = _USABLE * (last.gpu.capacity_mib - last.predicted.context_mib)
+    is_near = [abs(goal - answer.predicted.peak_allocated_mib) < _NEAR * goal for answer in answers.values()]
+    if not is_near[-1] and slope > 0 and len(answers) <= _MOST_ALONG_A_LINE:
+        return x1 + math.floor((goal - last.predicted.peak_allocated_mib) / slope)
+    middle = (fits + fails) // 2
+    if not is_near[-1]:
+        return middle
+    stride = max(1, x1 // 100) << (sum(is_near) - 1)
+    return min(fits + stride, middle) if last.verdict is Verdict.FITS else max(fails - stride, middle)

@@ -74,4 +74,11 @@ int nvmlDeviceGetP2PStatus(void) { return NVML_NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkState(void) { return NVML_NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NVML_NOT_SUPPORTED; }
-int nvmlDeviceGetGpuFabricInfoV(void) { return NVML_NOT_SUPPORTED; }
+
+/* After its version, an nvmlGpuFabricInfoV_t of zeros says that the card is in no fabric. */
+struct fabric { unsigned version, fields[8]; };
+
+int nvmlDeviceGetGpuFabricInfoV(intptr_t device, struct fabric *info) {
+    memset(info->fields, 0, sizeof info->fields);
+    return SUCCESS;
+}

@@ -1,10 +1,12 @@
 """Looks through a data loader for its largest batches, without disturbing it."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, _DatasetKind
 
@@ -24,6 +26,7 @@ class Survey:
     largest: list[Any] = field(default_factory=list)
     """The batch with the most elements, then the longest if that is another."""
     seen: int = 0
+    samples: int = 0
     total: int | None = None
     complete: bool = False
     sizes_vary: bool = False
@@ -45,7 +48,8 @@ def survey(loader: DataLoader, seconds: float) -> Survey:
             if time.monotonic() > deadline:
                 break
         else:
-            found.complete = True
+            found.complete = not _is_one_ranks_share(loader, found.samples)
+            found.total = found.total if found.complete else None
     except Exception as error:  # A data set may work only in the loader's own workers.
         found.failure = f"{type(error).__name__}: {error}"[:200]
     if fullest and longest:
@@ -56,7 +60,7 @@ def survey(loader: DataLoader, seconds: float) -> Survey:
 def _all_batches(loader: DataLoader, found: Survey) -> Iterator[Any]:
     """Those of every rank: any of them may get the longest row."""
     sampler = loader._index_sampler
-    if type(sampler).__name__ == "BatchSamplerShard" and not sampler.split_batches:  # accelerate's
+    if type(sampler).__module__ == "accelerate.data_loader" and not getattr(sampler, "split_batches", True):
         sampler = sampler.batch_sampler
     if isinstance(getattr(sampler, "sampler", None), DistributedSampler) and isinstance(sampler, BatchSampler):
         sampler = BatchSampler(range(len(loader.dataset)), sampler.batch_size, sampler.drop_last)
@@ -66,20 +70,28 @@ def _all_batches(loader: DataLoader, found: Survey) -> Iterator[Any]:
         loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
     )
     for indices in sampler:
+        found.samples += _count(indices)
         try:
             yield fetcher.fetch(indices)
         except StopIteration:
             return
 
 
+def _count(indices: Any) -> int:
+    """A sampler that packs rows gives lists of lists."""
+    return sum(map(_count, indices)) if isinstance(indices, (list, tuple)) else 1
+
+
+def _is_one_ranks_share(loader: DataLoader, samples: int) -> bool:
+    """As it is under a sampler that shards in a way of its own."""
+    has_ranks = dist.is_initialized() and dist.get_world_size() > 1
+    return has_ranks and loader._dataset_kind == _DatasetKind.Map and samples < 0.75 * len(loader.dataset)
+
+
 def size_of(batch: Any) -> Size:
     shapes = list(shapes_of(batch).values())
-    elements = sum(_product(shape) for shape in shapes)
-    return Size(elements, max((_product(shape[1:]) for shape in shapes), default=0))
-
-
-def _product(shape: list[int]) -> int:
-    return _product(shape[1:]) * shape[0] if shape else 1
+    elements = sum(math.prod(shape) for shape in shapes)
+    return Size(elements, max((math.prod(shape[1:]) for shape in shapes), default=0))
 
 
 def shapes_of(value: Any, name: str = "") -> dict[str, list[int]]:

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ...nullgpu.calls import uncompiled
@@ -103,8 +104,11 @@ def _stepped(optimizer: Optimizer, *_: Any) -> None:
     count, before = _count_of(optimizer), done()
     if count.backward_passes < _state.backward_passes:
         count.steps, count.backward_passes = count.steps + 1, _state.backward_passes
-    if done() > before:
+    if done() > before and torch.cuda.is_initialized():
         torch.cuda.synchronize()
+        if done() == 1 and dist.is_initialized() and dist.get_backend() == "nccl":
+            # NCCL would hold DDP's first bucket until its watchdog happens to wake.
+            dist.group.WORLD._wait_for_pending_works()
         _state.step_times.append(time.perf_counter())
     labels = [label for _, label, _ in _state.marks[-3:]]
     if labels[-2:] == ["backward", "forward"]:

@@ -66,8 +66,10 @@ def read_deepspeed(keys: Keys, half: str) -> RecipeReading:
     for mode in ("fp16", "bf16"):
         if keys.get(f"{mode}.enabled", read=_unless_auto(boolean)):
             keys.set("autocast", mode, f"{mode}.enabled")
-    if (name := keys.get("optimizer.type", read=word)) and "adam" not in name:
-        keys.warn(f"DeepSpeed's optimizer {name} is not modelled; Adam stands in for it.")
+    if name := keys.get("optimizer.type", read=word):
+        keys.set("optimizer", "adamw-fused", "optimizer.type")  # DeepSpeed's own Adam is fused.
+        if "adam" not in name:
+            keys.warn(f"DeepSpeed's optimizer {name} is not modelled; Adam stands in for it.")
     unchanged = "contiguous_gradients|allgather_.*|reduce_scatter|round_robin_gradients|sub_group_size|.*pin_memory"
     return keys.finish(
         rf"train_batch_size|gradient_clipping|steps_per_print|zero_allow_untested_optimizer|(fp16|bf16|optimizer)\..*|{zero}({unchanged})"

@@ -1,0 +1,79 @@
+"""`fitcheck run` on scripts that use transformers: hollow checkpoints, Trainer and generation."""
+
+import os
+from pathlib import Path
+
+import hub_mock
+import pytest
+import tiny
+from commands import run_script, said
+from twin import predicted
+
+pytestmark = pytest.mark.usefixtures("folder")
+WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32000, "dtype": "bfloat16"}
+LOAD = """
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map=sys.argv[2])
+"""
+
+
+def test_trainer_with_accumulation_a_late_long_row_and_metrics(folder):
+    source = """
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+    def rows(lengths):
+        return [{"input_ids": [5] * n, "labels": [5] * n, "attention_mask": [1] * n} for n in lengths]
+    arguments = TrainingArguments(
+        "out", per_device_train_batch_size=1, per_device_eval_batch_size=2, gradient_accumulation_steps=64, bf16=True,
+        eval_strategy="epoch", save_steps=1, push_to_hub=True, hub_model_id="someone/model", report_to="wandb",
+    )
+    model = AutoModelForCausalLM.from_pretrained("model", use_cache=False)
+    train = rows([2048 if at == 900 else 64 for at in range(1000)])
+    Trainer(model, arguments, train_dataset=train, eval_dataset=rows([2048] * 40), compute_metrics=print).train()
+    """
+    tiny.saved(folder / "model", **WIDE)
+    answer = run_script(source, gpu="a100-80")
+    job = {"loop": "trainer", "no_lora": True, "autocast": "bf16", "seq_len": 2048, "grad_accum": 64}
+    traced = predicted(tiny.model(**WIDE), **job, eval_batch_size=2, eval_samples=40)
+    assert answer.run.largest_batch["input_ids"] == [1, 2048]
+    assert answer.predicted.peak_backward_mib == pytest.approx(traced.peak_backward_mib, rel=0.01)
+    assert answer.predicted.peak_eval_mib == pytest.approx(traced.peak_eval_mib, rel=0.03)
+    assert said(answer, "Nothing was uploaded")
+    assert sorted(path.name for path in folder.rglob("*")) == ["config.json", "model", "train.py"]
+
+
+def test_a_catalogue_model_is_spread_over_the_cards_with_no_network():
+    answer = run_script(LOAD, "unsloth/Llama-3.1-8B-Instruct", "auto", num_gpus=2)
+    assert answer.predicted.total_params == 8_030_261_248
+    assert len(answer.by_card) == 2
+    assert sum(card.mib for card in answer.by_card) == pytest.approx(8_030_261_248 * 2 / 2**20 + 2 * 141, rel=0.01)
+    assert not list(Path(os.environ["HF_HOME"]).rglob("*Llama*"))
+
+
+def test_a_quantized_repo_is_made_from_its_real_headers(folder, monkeypatch):
+    stored = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    model = tiny.model(**WIDE, quantization_config=stored)
+    with hub_mock.serving(model, folder / "repo") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        answer = run_script(LOAD, "someone/model-4bit", "cuda")
+    traced = predicted(model, kbit_prep="none")
+    assert answer.predicted.weight_mib == pytest.approx(traced.weight_mib, rel=0.01)
+    assert 0 < hub.bytes_sent < 100_000
+    assert not list(Path(os.environ["HF_HOME"]).rglob("*model-4bit*"))
+
+
+def test_generation_that_skips_tokens_peaks_as_the_whole_does(folder):
+    source = (
+        LOAD
+        + """
+if sys.argv[3] == "whole":
+    type(model)._sample = type(model)._sample.__wrapped__
+output = model.generate(torch.ones(64, 8, dtype=torch.long, device="cuda"), max_new_tokens=300, do_sample=True)
+assert output.shape == (64, 308)
+"""
+    )
+    tiny.saved(folder / "model", **WIDE | {"num_key_value_heads": 4, "head_dim": 256})
+    short, whole = (run_script(source, "model", "cuda", how, gpu="a100-80") for how in ("short", "whole"))
+    assert short.predicted.peak_allocated_mib == pytest.approx(whole.predicted.peak_allocated_mib, rel=0.01)
+    assert (said(short, "Of 300 generated tokens"), said(whole, "Of 300 generated tokens")) == (True, False)
+    assert said(short, "never ends early")
