@@ -162,6 +162,8 @@ def test_losses_under_qlora_and_in_evaluation(loss):
     [
         *((family, {}) for family in ("llama", "qwen3", "phi3", "gemma3_text", "gemma4_text", "gpt_oss", "falcon")),
         ("llama", FULL),
+        ("mixtral", {}),
+        ("mixtral", {"lora_targets": "all-linear", "grad_checkpoint": True}),
         ("llama", {"qlora": True, "autocast": "bf16", "loss": "liger"}),
     ],
     ids=named,

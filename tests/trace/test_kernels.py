@@ -105,6 +105,12 @@ def test_liger_drops_one_wide_tensor_and_two_fp32_copies_in_each_layer():
     assert saved == pytest.approx(8192 * (2 * 4096 * 2 + 5 * 1024 * 4) / MIB, rel=0.05)
 
 
+def test_liger_saves_nothing_on_a_model_that_it_does_not_patch_and_the_answer_says_so():
+    plain, asked = (estimate(tiny.model("lfm2"), liger_kernels=on) for on in (False, True))
+    assert asked.predicted.peak_allocated_mib == plain.predicted.peak_allocated_mib
+    assert any("Liger has no kernels for lfm2" in line for line in asked.warnings)
+
+
 @pytest.mark.parametrize("family", ["mamba", "qwen3_5_text"])
 def test_state_space_kernels_save_memory_and_the_answer_says_which_ran(family):
     plain, fused = (

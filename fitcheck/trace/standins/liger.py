@@ -1,4 +1,4 @@
-"""Liger's RMSNorm, gated MLP and rotary embedding, for the model types that Liger patches."""
+"""Liger's RMSNorm, gated MLP, experts and rotary embedding, for the model types that Liger patches."""
 
 import inspect
 import sys
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fitcheck.trace.kernels.chips import chip_of
 from fitcheck.trace.recorder import Recorder
+from fitcheck.trace.standins.liger_experts import Tuner, experts
 from fitcheck.workload import anatomy
 from fitcheck.workload.libraries import swap
 
@@ -19,7 +20,7 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# By model type, as of Liger 0.8.
+# What Liger 0.8 patches, by model type. The norms of most types overwrite the incoming gradient, and some copy it.
 _WITH_ROTARY = _names(
     "exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gpt_oss granite hunyuan_v1_dense hunyuan_v1_moe llama llava "
     "ministral mistral mixtral mllama mllama_text_model muse_glimmer olmo2 olmo3 paligemma phi3 pixtral qwen2 qwen3 "
@@ -30,7 +31,11 @@ _PATCHED = _WITH_ROTARY | _names(
     "deepseek_v2 deepseek_v3 deepseek_v4 gemma4 gemma4_text glm4 glm4v glm4v_moe llama4 llama4_text nemotron "
     "qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text qwen3_next"
 )
-_WITHOUT_GATE = _names("deepseek_v4 gpt_oss qwen3_vl qwen3_vl_text")
+_WITHOUT_GATED_MLP = _names("deepseek_v4 gpt_oss qwen3_vl qwen3_vl_text")
+_WITH_EXPERTS = _names(
+    "deepseek_v2 deepseek_v3 glm4v_moe hunyuan_v1_moe mixtral qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next "
+    "qwen3_vl_moe qwen3_vl_moe_text"
+)
 _NORMS_COPY_GRADIENTS = _names(
     "exaone4 gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4 muse_glimmer olmo2 olmo3 qwen3_5 qwen3_5_moe "
     "qwen3_5_moe_text qwen3_5_text qwen3_next"
@@ -42,16 +47,17 @@ def apply(recorder: Recorder, model: Any) -> None:
     if kind not in _PATCHED:
         recorder.ledger.warnings.append(f"Liger has no kernels for {kind}, so --liger-kernels changes nothing.")
         return
-    if kind not in _WITHOUT_GATE and any(anatomy.expert_weights(model)):
-        recorder.ledger.assumptions.append("Liger's fused experts are not modelled: transformers' own stand for them.")
-        recorder.ledger.facts["unmeasured"] = True
+    routed = {name.rpartition(".")[0] for name, _ in anatomy.expert_weights(model)} if kind in _WITH_EXPERTS else ()
+    tuner = Tuner(recorder)
     for name, module in model.named_modules():
         projections = {child for child in module._modules if "proj" in child}
-        if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
+        if name in routed:
+            module.forward = partial(experts, tuner, module)
+        elif type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
             if "per_layer" not in name:  # Liger passes by the norms of Gemma 4's per-layer embeddings.
                 module.forward = partial(_rms_norm, recorder, module, kind not in _NORMS_COPY_GRADIENTS)
         elif projections in ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}):
-            if kind not in _WITHOUT_GATE:
+            if kind not in _WITHOUT_GATED_MLP:
                 module.forward = partial(_gated_mlp, recorder, module)
         elif kind in _WITH_ROTARY and not anatomy.in_tower(name) and _rotates(module):
             module.forward = partial(_attention, recorder, sys.modules[type(module).__module__], module.forward)
