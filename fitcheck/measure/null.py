@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from fitcheck.measure.probes import CudaProbe
 from fitcheck.nullgpu import hollow, library, reads
 from fitcheck.nullgpu.attach import attach
+from fitcheck.nullgpu.stated_reads import sentences
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
@@ -65,4 +66,4 @@ def naming_what_is_missing() -> Iterator[None]:
 
 def assumptions() -> list[str]:
     doubts = [f"Left out, as only a card can tell: {doubt}." for doubt in library.doubts()]
-    return [read.sentence() for read in reads.noted()] + doubts
+    return sentences(reads.noted()) + doubts

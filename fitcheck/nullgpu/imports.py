@@ -22,7 +22,7 @@ def after_import(name: str, adapt: Callable[[Any], None]) -> None:
         return
     _waiting[name].append(adapt)
     if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Finder)
 
 
 class _Finder:

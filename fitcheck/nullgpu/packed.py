@@ -56,7 +56,7 @@ def _four_bit(weight: Entry, quantization: dict[str, Any]) -> dict[str, Entry]:
     return parts | {f"weight.quant_state.bitsandbytes__{kind}": Entry(torch.uint8, (len(text),), text)}
 
 
-def _eight_bit(weight: Entry, _: dict[str, Any]) -> dict[str, Entry]:
+def _eight_bit(weight: Entry, quantization: dict[str, Any]) -> dict[str, Entry]:
     return {
         "weight": Entry(torch.int8, weight.shape),
         "SCB": Entry(torch.float32, weight.shape[:1]),

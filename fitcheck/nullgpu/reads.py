@@ -1,9 +1,9 @@
 """The lines of code that read a value which is not real, and what they were given."""
 
 import sys
-from typing import NamedTuple
 
 from .paths import OWN_FOLDER, is_installed, is_users, short_path
+from .stated_reads import Read
 from .values import Kind
 
 _GIVEN = {
@@ -13,16 +13,6 @@ _GIVEN = {
     Kind.ROUTING: "choices are spread evenly, as are tokens over experts",
     Kind.SELECTION: "a mask selects everything",
 }
-
-
-class Read(NamedTuple):
-    line: str
-    given: str
-    decides_sizes: bool
-    """With other values, tensors could have had other sizes."""
-
-    def sentence(self) -> str:
-        return f"{self.line} reads a value that the null GPU does not compute: {self.given}."
 
 
 _reads: dict[Read, None] = {}

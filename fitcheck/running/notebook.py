@@ -50,7 +50,8 @@ def _python(source: str) -> str:
         return f"open({argument.split()[-1]!r}, {'a' if '-a' in argument.split() else 'w'!r}).write({body!r})"
     if magic.startswith("%%"):
         source = f"\n{body}" if magic in ("%%capture", "%%time", "%%timeit") else ""
-    lines, converted = iter(source.splitlines()), []
+    lines = iter(source.splitlines())
+    converted: list[str] = []
     for line in lines:
         joined = 0
         if _MAGIC.fullmatch(line) and not _is_between_statements(converted):

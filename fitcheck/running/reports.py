@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fitcheck.nullgpu.stated_reads import Read
 from fitcheck.spec.base import Spec
 
 
@@ -82,8 +83,7 @@ class Report(Spec):
     capacity_bytes: int
     capability: str
     context_bytes: int | None = None
-    reads: list[tuple[str, bool]] = []
-    """A sentence for each line that read a stated value, and whether sizes depended on it."""
+    reads: list[Read] = []
     doubts: list[str] = []
     missing: list[str] = []
     paged_bytes: int = 0

@@ -81,7 +81,7 @@ class CommandRun(Spec):
     """The line that ran out of memory."""
     growth: list[Growth] = []
     reads: list[str] = []
-    """Each line that read a value which the null GPU does not compute."""
+    """Each line that read a value which the null GPU does not compute, and what it was given."""
     protection: Literal["overlay", "landlock", "none"]
 
     @property

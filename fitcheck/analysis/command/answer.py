@@ -138,7 +138,7 @@ class Runner:
                 "evaluated": bool(card.predicted.peak_eval_mib),
                 "failed_at": fatal and notes.where(fatal),
                 "growth": card.growth,
-                "reads": [sentence for sentence, _ in report.reads],
+                "reads": [f"{read.line}: {read.given}" for read in report.reads],
                 "protection": found.protection,
             }
         )

@@ -78,7 +78,7 @@ class Judge:
             return verdict.Margins(report.context_bytes, 0, 0, 0)
         nccl, nccl_doubt = verdict.nccl_bytes(report.world_size)
         shares = {
-            "reads_data": any(decides_sizes for _, decides_sizes in report.reads),
+            "reads_data": any(read.decides_sizes for read in report.reads),
             "workspaces": bool(report.doubts),
             "streams": report.world_size > 1,
         }

@@ -2,12 +2,11 @@
 
 from fitcheck.analysis import caveats
 from fitcheck.analysis.command.cards import GROWTH_STEPS, Judged
+from fitcheck.nullgpu.stated_reads import sentences
 from fitcheck.running.attempt import Attempt
 from fitcheck.running.reports import DataSeen, Failure
 from fitcheck.spec.base import MIB
 from fitcheck.spec.gpu import Gpu
-
-_MOST_READS = 6
 
 
 def where(failure: Failure) -> str:
@@ -80,7 +79,4 @@ def assumptions(found: Attempt, card: Judged, gpu: Gpu) -> list[str]:
         )
         lines += [f"{who}.", caveats.NCCL]
     lines += [f"Left out, as only a card can tell: {doubt}. The band allows for it." for doubt in report.doubts]
-    reads = [sentence for sentence, _ in sorted(report.reads, key=lambda read: not read[1])]
-    if len(reads) > _MOST_READS:
-        reads[_MOST_READS:] = [f"So do {len(reads) - _MOST_READS:,} more lines; `run.reads` in the JSON lists all."]
-    return [*lines, *found.texts("assumption"), *reads, *caveats.paged_note(report.paged_bytes)]
+    return [*lines, *found.texts("assumption"), *sentences(report.reads), *caveats.paged_note(report.paged_bytes)]

@@ -6,25 +6,24 @@ from typing import Any
 import torch
 
 from ...nullgpu import library
-from . import channel
+from . import channel, history
 from .patches import around
 
 _AT_EACH_END, _STRIDE = 3, 128
 """The model runs for this many tokens at the start and at the end, and once in each stride between."""
 _SHORTEST = 32
-DOUBT = "how a growing cache fragments memory"
 
 
 def adapt(module: Any) -> None:
     @around(module.GenerationMixin, "_sample")
     def sample(run: Any, model: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         tokens = (getattr(kwargs.get("stopping_criteria"), "max_length", None) or 0) - input_ids.shape[-1]
-        cache = kwargs.get("past_key_values")
-        if tokens < _SHORTEST or type(cache).__name__ != "DynamicCache":
+        cache = next((value for value in kwargs.values() if type(value).__name__ == "DynamicCache"), None)
+        if tokens < _SHORTEST or cache is None:
             return run(model, input_ids, *args, **kwargs)
         channel.tell("progress", f"generating {tokens:,} tokens")
         channel.assume(f"Of {tokens:,} generated tokens, the model ran for the first, the last and every {_STRIDE}th.")
-        library.add_doubt(DOUBT)
+        library.add_doubt("how a growing cache fragments memory")
         own_forward = vars(model).get("forward")
         model.forward = _Decoder(model.forward, cache, tokens).forward
         try:
@@ -46,6 +45,7 @@ class _Decoder:
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         self._calls += 1
+        history.drain_if_long()
         is_in_middle = _AT_EACH_END < self._calls <= self._tokens - _AT_EACH_END and self._calls % _STRIDE
         if is_in_middle and self._updates:
             self._skipped += 1

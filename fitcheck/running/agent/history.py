@@ -1,14 +1,14 @@
 """The real allocator's history: every allocation and free on each card, with the line of code that asked."""
 
+import threading
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from ...nullgpu import calls, device, paths
-from . import channel
 from .patches import around
 
 _ACTIONS = {
@@ -19,7 +19,13 @@ _ACTIONS = {
     "segment_free": "release",
     "segment_unmap": "release",
 }
-_recording = False
+_LONGEST_UNDRAINED = 50_000
+_recording = _is_own_call = False
+_draining = threading.Lock()
+_drained = 0
+"""How many allocations and frees there had been when the history was last drained."""
+_events: dict[int, list[tuple[str, int, int, int, int]]] = defaultdict(list)
+_sites: dict["Site", int] = {}
 _peaks: dict[tuple[int, str], int] = Counter()
 _earlier_events: dict[int, int] = Counter()
 
@@ -40,9 +46,15 @@ class Site(NamedTuple):
 def record() -> None:
     """The command's own calls can neither stop the record nor hide a peak."""
     global _recording
-    torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
     _recording = True
-    torch._C._cuda_record_memory_history = torch._C._cuda_record_memory_history_legacy = lambda *_, **__: None
+
+    @around(torch._C, "_cuda_record_memory_history")
+    def start(run: Any, *args: Any) -> None:
+        if _is_own_call:
+            run(*args)
+
+    torch._C._cuda_record_memory_history_legacy = lambda *_, **__: None
+    _restart()
     for owner in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
 
         @around(torch._C, owner)
@@ -56,6 +68,13 @@ def record() -> None:
         def reset_counts(reset: Any, card: int) -> None:
             _earlier_events[card] = positions()[card]
             reset(card)
+
+
+def _restart() -> None:
+    global _is_own_call
+    _is_own_call = True
+    torch.cuda.memory._record_memory_history(context="alloc", stacks="python", clear_history=True)
+    _is_own_call = False
 
 
 def _cards() -> range:
@@ -74,34 +93,48 @@ def positions() -> list[int]:
     return [_earlier_events[card] + count["allocated"] + count["freed"] for card, count in enumerate(counts)]
 
 
+def drain_if_long() -> None:
+    """torch keeps a call stack for each event, and reading a million of them at once would take gigabytes."""
+    if sum(positions()) - _drained > _LONGEST_UNDRAINED:
+        _drain()
+
+
+def _drain() -> list[dict[str, Any]]:
+    """Condense what torch has recorded, and let it start afresh. Gives the segments as they are now."""
+    global _drained
+    with _draining:
+        snapshot = torch.cuda.memory._snapshot()
+        _drained = sum(positions())
+        _restart()
+        by_stack: dict[tuple[int, ...], int] = {}
+        for card, trace in enumerate(snapshot["device_traces"]):
+            for entry in (entry for entry in trace if entry["action"] in _ACTIONS):
+                frames = entry["frames"] if entry["action"] == "alloc" else ()
+                stack = tuple(map(id, frames))  # torch makes one object for each distinct frame.
+                if stack not in by_stack:
+                    site = _site((frame["filename"], frame["line"], frame["name"]) for frame in frames)
+                    by_stack[stack] = _sites.setdefault(site, len(_sites))
+                _events[card].append(
+                    (_ACTIONS[entry["action"]], entry["addr"], entry["size"], entry["stream"], by_stack[stack])
+                )
+        return list(snapshot["segments"])
+
+
 def condensed() -> dict[str, Any]:
-    snapshot = torch.cuda.memory._snapshot()
-    sites: dict[Site, int] = {}
-    by_stack: dict[tuple[int, ...], int] = {}
-    cards = []
-    for card, trace in zip(_cards(), snapshot["device_traces"], strict=False):
-        events = []
-        for entry in trace:
-            if entry["action"] not in _ACTIONS:
-                continue
-            frames = entry.get("frames", ())
-            stack = tuple(map(id, frames))  # torch makes one object for each distinct frame.
-            if stack not in by_stack:
-                site = _site((frame["filename"], frame["line"], frame["name"]) for frame in frames)
-                by_stack[stack] = sites.setdefault(site, len(sites))
-            events.append((_ACTIONS[entry["action"]], entry["addr"], entry["size"], entry["stream"], by_stack[stack]))
+    segments, cards = _drain(), []
+    for card in _cards():
         _keep_peaks(card)
-        own = [segment for segment in snapshot["segments"] if segment["device"] == card]
+        private = [it for it in segments if it["device"] == card and any(it["segment_pool_id"])]
         cards.append(
             {
-                "events": events,
-                "private_segments": [(it["address"], it["total_size"]) for it in own if any(it["segment_pool_id"])],
+                "events": _events[card],
+                "private_segments": [(it["address"], it["total_size"]) for it in private],
                 "peak_allocated_bytes": _peaks[card, "allocated_bytes"],
                 "peak_reserved_bytes": _peaks[card, "reserved_bytes"],
             }
         )
-    shapes = [(*key, *found) for key, found in device.shapes.items()] if channel.settings().on_null_gpu else []
-    return {"cards": cards, "sites": list(sites), "shapes": shapes}
+    shapes = [(*key, *found) for key, found in list(device.shapes.items())]
+    return {"cards": cards, "sites": list(_sites), "shapes": shapes}
 
 
 def site_of_caller() -> Site:

@@ -120,7 +120,7 @@ def _about_the_card() -> dict[str, Any]:
     if 10 * card.major + card.minor < compiled_for()[0]:
         channel.warn(f"torch {torch.__version__} has no kernels for this card. On a real one, use an older build.")
     return about | {
-        "reads": [(read.sentence(), read.decides_sizes) for read in reads.noted()],
+        "reads": reads.noted(),
         "doubts": library.doubts(),
         "missing": library.missing(),
         "paged_bytes": library.managed_bytes(),

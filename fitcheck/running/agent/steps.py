@@ -84,6 +84,7 @@ def _mark(label: str, line: str = "") -> None:
 
 @uncompiled
 def _begin_backward() -> None:
+    history.drain_if_long()
     _state.backward_passes += 1
     _state.depth += 1
     _mark("backward", history.site_of_caller().line)

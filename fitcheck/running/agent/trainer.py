@@ -84,7 +84,11 @@ def _evaluate(trainer: Any, evaluate: Any, args: Any, kwargs: Any) -> Mapping[st
             raise _EnoughEvaluated
         return notify(*args, **kwargs)
 
-    patched = [(trainer, evaluation_loop), (trainer, prediction_step), (trainer.callback_handler, on_prediction_step)]
+    patched: list[tuple[Any, Any]] = [
+        (trainer, evaluation_loop),
+        (trainer, prediction_step),
+        (trainer.callback_handler, on_prediction_step),
+    ]
     originals = [getattr(owner, wrapper.__name__) for owner, wrapper in patched]
     for owner, wrapper in patched:
         around(owner, wrapper.__name__)(wrapper)
