@@ -50,6 +50,7 @@ class Footprint(NamedTuple):
 def on_cuda(lines):
     """Call it on the null GPU. Each call starts as a new process does, with no workspace."""
     gc.collect()
+    gc.freeze()  # Or each later call would walk all the libraries' objects again.
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.memory._record_memory_history(context=None, clear_history=True)
     with quiet(), without_collector():
