@@ -100,7 +100,8 @@ def _run(
 
     context, (gradient_bytes, gradient_dtypes) = probe.context_bytes(), machine.gradients
     masters = [master for _, master in workload.updater.masters] if isinstance(workload, Workload) else []
-    state_bytes, master_bytes = (sum(it.nbytes for it in tensors) for tensors in (state, masters))
+    not_offloaded = [it for it in state if it.device.type == probe.device.type]
+    state_bytes, master_bytes = (sum(it.nbytes for it in tensors) for tensors in (not_offloaded, masters))
     whole_step = job.grad_accum <= MOST_BATCHES_RUN and not job.eval_batch_size
     found |= {
         f"peak_{phase}_mib": max(it.peak_allocated for it in machine.readings[phase]) / MIB

@@ -54,8 +54,8 @@ class Blueprint:
 
     @property
     def stays_on_host(self) -> bool:
-        """Sharding moves the model to the GPUs piece by piece."""
-        return self.job.sharded and self.bnb_config is None
+        """Sharding moves the model to the GPUs piece by piece. Generation is not sharded."""
+        return self.job.sharded and self.bnb_config is None and not self.use_cache
 
     @cached_property
     def config(self) -> Any:

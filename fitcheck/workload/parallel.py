@@ -122,13 +122,11 @@ def _fsdp(model: nn.Module, job: Job, device: torch.device) -> nn.Module:
 def _fsdp2_settings(job: Job, device: torch.device) -> dict[str, Any]:
     from torch.distributed import fsdp
 
-    dtype = DTYPES.get(job.autocast)
+    dtype, pins = DTYPES.get(job.autocast), device.type == "cuda"
     return {
         "mesh": _mesh(job, device),
         "mp_policy": fsdp.MixedPrecisionPolicy(dtype, dtype),
-        "offload_policy": fsdp.CPUOffloadPolicy(device.type == "cuda")
-        if job.offload == "all"
-        else fsdp.OffloadPolicy(),
+        "offload_policy": fsdp.CPUOffloadPolicy(pins) if job.offload == "all" else fsdp.OffloadPolicy(),
     }
 
 
@@ -138,18 +136,27 @@ def _fsdp2(model: Any, job: Job, device: torch.device) -> nn.Module:
 
     settings, reshard = _fsdp2_settings(job, device), job.sharding != "grad-op"
     layers = _inner_first(model, set(_layers(model)))
-    in_layers = {module for layer in layers for module in layer.modules()}
-    embedding, head = _input_embedding(model), model.get_output_embeddings()
-    tied = embedding is not None and getattr(embedding, "weight", None) is getattr(head, "weight", False)
-    first, last = ([], [embedding, head]) if tied else ([embedding], [head])
-    first, last = (
-        [it for it in end if it is not None and it not in in_layers] for end in (first, [_last_norm(model), *last])
-    )
+    first, last = _ends(model, layers)
     holders = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    units = [unit for unit in (*([layer] for layer in layers), first, last) if unit and _holds_alone(unit, holders)]
-    for unit in units:
+    candidates = [*([layer] for layer in layers), first, last]
+    for unit in [unit for unit in candidates if unit and _holds_alone(unit, holders)]:
         fsdp.fully_shard(unit, reshard_after_forward=reshard and unit is not last, **settings)
     return fsdp.fully_shard(model, **settings)
+
+
+def _ends(model: Any, layers: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The units before and after the layers. An embedding that is tied to the head joins the head's."""
+    embedding, head = _input_embedding(model), model.get_output_embeddings()
+    if head is not None and getattr(embedding, "weight", None) is head.weight:
+        first, last = [], [_last_norm(model), embedding, head]
+    else:
+        first, last = [embedding], [_last_norm(model), head]
+    in_layers = {module for layer in layers for module in layer.modules()}
+
+    def outside_layers(modules: list[Any]) -> list[nn.Module]:
+        return [module for module in modules if module is not None and module not in in_layers]
+
+    return outside_layers(first), outside_layers(last)
 
 
 def _holds_alone(unit: list[nn.Module], holders: Counter[int]) -> bool:

@@ -27,8 +27,11 @@ def assert_agree(parallel, model=MODEL, **changes):
     options = job_options(parallel, **changes)
     real, traced = twin.measured(model, **options), twin.predicted(model, **options)
     assert real.oom is None
+    # NCCL holds a share that came from the host until it is waited for, or until NCCL's watchdog happens to wake.
+    # `estimate` takes the longer case, so a run may lie below it by the shares in flight.
+    within = 0.06 if (parallel, options.get("offload")) == ("zero3", "all") else ALLOCATED
     expected = {field: getattr(real, field) for field in (*PHASES, "peak_allocated_mib")}
-    assert {field: getattr(traced, field) for field in expected} == pytest.approx(expected, rel=ALLOCATED, abs=1)
+    assert {field: getattr(traced, field) for field in expected} == pytest.approx(expected, rel=within, abs=1)
     assert traced.peak_reserved_mib == pytest.approx(real.peak_reserved_mib, rel=RESERVED)
 
 

@@ -64,7 +64,21 @@ def test_zero(stage, model_states):
     kinds = by_kind(on_device(tape.live_at(tape.positions("forward")[-1])))  # Between the two batches.
     states = kinds["weight"] + kinds["gradient"] + kinds["optimizer"]
     assert states / tape.facts["total_params"] == pytest.approx(model_states, rel=0.02)
-    assert any("band is wider" in line for line in estimate(MODEL, **job.given).assumptions)
+    assert any("DeepSpeed" in line for line in estimate(MODEL, **job.given).assumptions)
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "fsdp2", "zero3"])
+def test_a_sharded_model_is_never_whole_on_a_card(parallel):
+    it = estimate(MODEL, parallel=parallel, autocast="bf16", **FULL | {"num_gpus": 64}, **SMALL_BUCKETS).predicted
+    assert each(it.peak_load_mib, it) < 2
+
+
+@pytest.mark.parametrize(("stage", "reference"), [(2, 2), (3, 2 / 8)])
+def test_zero_converts_dpos_reference_and_stage_3_partitions_it(stage, reference):
+    options = FULL | SMALL_BUCKETS | {"parallel": f"zero{stage}", "precision": "fp32", "autocast": "bf16"}
+    alone, both = (estimate(MODEL, **options | {"loop": loop}).predicted for loop in ("sft", "dpo"))
+    added = both.after_load_allocated_mib - alone.after_load_allocated_mib
+    assert each(added, alone) == pytest.approx(reference, rel=0.05)
 
 
 def test_the_tape_does_not_grow_with_the_number_of_gpus():
