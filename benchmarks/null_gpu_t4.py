@@ -24,7 +24,7 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.cli.main import run
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import cache_folder, library_versions
+from fitcheck.sources.places import null_gpu_folder, library_versions
 
 SETS = ("t4-lora", "t4-qlora")
 FIGURES = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}
@@ -33,7 +33,7 @@ FIGURES = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}
 def import_once() -> None:
     """Imports cost more than a case does. bitsandbytes is left to the forks, since importing it starts CUDA."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    library.load(cache_folder())
+    library.load(null_gpu_folder())
     library.pose(null_card(find_gpu("t4")))
 
     for name in ("transformers.models.llama.modeling_llama", "peft"):

@@ -10,7 +10,7 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.analysis.request import Request
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import choose_gpu
-from fitcheck.sources.places import cache_folder, library_versions, modelled_release
+from fitcheck.sources.places import library_versions, modelled_release, null_gpu_folder
 from fitcheck.sources.runs import Run
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
@@ -99,7 +99,7 @@ def _open_null_gpu(job: Job, notes: list[str]) -> "Probe":
         notes.append(f"The null GPU poses as {gpu.name}; --gpu chooses.")
     on_node = min(job.num_gpus, job.gpus_per_node)
     card = null_card(gpu, on_node, uses_nccl=job.data_parallel > 1)
-    library.load(cache_folder())
+    library.load(null_gpu_folder())
     library.pose(card)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine's real cards.
 

@@ -17,11 +17,13 @@ LAYOUT_DOUBT = 0.02
 LOADING_DOUBT = 0.06
 """Upwards only: a real load quantizes with more tensors in flight than the one at a time that is modelled."""
 DOUBTS = {
+    # The worst that the CUDA twin shows, rounded up.
+    "folded_scan": 0.06,
+    "fsdp": 0.05,
+    "zero": 0.08,
+    # What no twin can show, so these are judgement: other data, kernels that have not run, and what only a card tells.
     "reads_data": 0.05,
     "unmeasured": 0.15,
-    "folded_scan": 0.15,
-    "fsdp": 0.10,
-    "zero": 0.25,
     "workspaces": 0.10,
     "streams": 0.05,
 }
@@ -55,7 +57,9 @@ def layout_doubts(tape: Tape, job: Job, calibrated: float | None = None) -> tupl
     applies = tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage}
     both_ways = sum(share for reason, share in DOUBTS.items() if applies.get(reason))
     above = LAYOUT_DOUBT + LOADING_DOUBT * bool(applies.get("quantizes")) if calibrated is None else calibrated
-    return max(LAYOUT_DOUBT, above) + both_ways, LAYOUT_DOUBT + both_ways
+    # On a card, FSDP and ZeRO keep a block until another stream is done with it. FSDP2 avoids that.
+    waiting = DOUBTS["streams"] if job.parallel == "fsdp" or job.zero_stage else 0
+    return max(LAYOUT_DOUBT, above) + both_ways + waiting, LAYOUT_DOUBT + both_ways
 
 
 def nccl_bytes(ranks: int) -> tuple[float, float]:

@@ -14,6 +14,8 @@ from .imports import after_import
 def attach() -> list[torch.library.Library]:
     """For the rest of the process. The cache keeps the wrappers registered."""
     library.set_compiled_for(compiled_for())
+    # torch would count no card where CUDA_VISIBLE_DEVICES names one by a higher number than there are cards.
+    torch.cuda._device_count_nvml = library.visible_devices
     aten, c10d = torch.library.Library("aten", "IMPL"), torch.library.Library("c10d", "IMPL")
     device.install(aten)
     host.install(aten)

@@ -33,14 +33,14 @@ def built(cache: Path) -> Path:
     require_linux()
     libraries = _torch_libraries()
     sources = [*sorted(_SOURCES.iterdir()), Path(entry_points.__file__), libraries.parent / "version.py"]
-    folder = cache / f"null-gpu-{_fingerprint(sources, bytes(libraries))}"
+    folder = cache / _fingerprint(sources, bytes(libraries))
     _once(folder, lambda draft: _compile_runtime(entry_points.names_beside(libraries), draft))
     return folder
 
 
 def built_alone(source: Path, cache: Path) -> Path:
     """The library of one C file."""
-    folder, name = cache / f"null-gpu-{_fingerprint([source])}", f"lib{source.stem}.so"
+    folder, name = cache / _fingerprint([source]), f"lib{source.stem}.so"
     _once(folder, lambda draft: _compile(name, [source], draft))
     return folder / name
 
@@ -52,7 +52,7 @@ def _once(folder: Path, compile_into: Callable[[Path], None]) -> None:
     _require_tools()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="null-gpu-draft-") as scratch:
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as scratch:
             draft = Path(scratch, "build")
             draft.mkdir()
             compile_into(draft)

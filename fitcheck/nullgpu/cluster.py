@@ -3,8 +3,12 @@
 import inspect
 import os
 import re
+from datetime import timedelta
 from functools import wraps
 from typing import Any
+
+_PATIENCE = timedelta(seconds=10)
+"""What another rank was to put in the store never comes."""
 
 
 def variables(ranks: int, ranks_on_node: int) -> dict[str, str]:
@@ -25,6 +29,7 @@ def install() -> None:
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # Its watchdog would take a slow host for a hung rank.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(1 << 30)  # Past this many, torch would wait for a second root.
     dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(
         dist.init_process_group, dist.HashStore
     )
@@ -42,7 +47,9 @@ def _without_rendezvous(initialize: Any, new_store: Any) -> Any:
                 if variable not in os.environ:
                     return initialize(*args, **kwargs)  # torch says what is missing.
                 given[name] = int(os.environ[variable])
-        return initialize(**given | {"init_method": None, "store": new_store()})
+        store = new_store()
+        store.set_timeout(_PATIENCE)
+        return initialize(**given | {"init_method": None, "store": store})
 
     return alone
 

@@ -61,6 +61,12 @@ def set_compiled_for(capabilities: list[int]) -> None:
     _loaded().null_compiled_for((ctypes.c_int * len(capabilities))(*capabilities), ctypes.c_size_t(len(capabilities)))
 
 
+def visible_devices() -> int:
+    count = ctypes.c_int()
+    _loaded().cudaGetDeviceCount(ctypes.byref(count))
+    return count.value
+
+
 def missing() -> list[str]:
     """The entry points that were called and are not implemented."""
     return list(_loaded().null_missing_names().decode().splitlines())

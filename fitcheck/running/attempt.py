@@ -18,7 +18,7 @@ from fitcheck.nullgpu.library import NullCard
 from fitcheck.running import environment, notebook, process, protection
 from fitcheck.running.agent import channel
 from fitcheck.running.reports import Event, Report
-from fitcheck.sources.places import cache_folder
+from fitcheck.sources.places import null_gpu_folder
 from fitcheck.spec.base import MIB
 from fitcheck.spec.command import CommandSettings
 from fitcheck.spec.errors import FitcheckError
@@ -61,10 +61,10 @@ def attempt(
 ) -> Attempt:
     """On the null GPU if there is a `card`. With `as_rank`, the command gets the variables of a launcher's rank 0."""
     build.require_linux()
-    cache_folder().mkdir(parents=True, exist_ok=True)
+    null_gpu_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fitcheck-run-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
-        shield = protection.choose(scratch, [scratch, cache_folder()])
+        shield = protection.choose(scratch, [scratch, null_gpu_folder()])
         if shield.warning:
             listener.warning(shield.warning)
         given = channel.Settings(
@@ -72,7 +72,7 @@ def attempt(
             settings.num_gpus,
             settings.steps,
             settings.look_ahead,
-            str(cache_folder().resolve()),
+            str(null_gpu_folder().resolve()),
             os.getpid(),
             int(sum(NCCL_MIB) / 2 * MIB),
         )

@@ -1,13 +1,15 @@
 """The variables of the command: what starts the agent, and what keeps caches and trackers away from the run."""
 
 import os
+import shlex
+import sys
 from pathlib import Path
 
 from fitcheck.nullgpu.build import built_alone
 from fitcheck.running.agent import channel
 from fitcheck.running.agent.mirror import mirror
 from fitcheck.sources.hub import cache_path, home_path
-from fitcheck.sources.places import cache_folder
+from fitcheck.sources.places import null_gpu_folder
 
 _SILENCED = {
     "WANDB_MODE": "disabled",
@@ -47,10 +49,19 @@ def variables(scratch: Path, on_null_gpu: bool, has_overlay: bool) -> dict[str, 
         found |= {name: _made(scratch / name.lower()) for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_MODULES_CACHE")}
     if on_null_gpu:
         found.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine's real cards.
-        follower = built_alone(Path(__file__).with_name("follow.c"), cache_folder())
+        follower = built_alone(Path(__file__).with_name("follow.c"), null_gpu_folder())
         (scratch / follower.name).symlink_to(follower)  # LD_PRELOAD cannot name a path with a space.
         found["LD_PRELOAD"] = " ".join(filter(None, [found.get("LD_PRELOAD"), str(scratch / follower.name)]))
+        found["PATH"] = os.pathsep.join([_with_nvidia_smi(scratch), found.get("PATH", os.defpath)])
     return found
+
+
+def _with_nvidia_smi(scratch: Path) -> str:
+    words = [sys.executable, "-I", "-S", Path(__file__).with_name("nvidia_smi.py"), scratch / channel.SETTINGS]
+    program = Path(_made(scratch / "bin"), "nvidia-smi")
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+    program.chmod(0o755)
+    return str(program.parent)
 
 
 def _made(folder: Path) -> str:

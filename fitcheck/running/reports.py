@@ -75,6 +75,7 @@ class Report(Spec):
     failures: list[Failure]
     largest_batch: dict[str, list[int]]
     data: list[DataSeen]
+    has_other_loader: bool
     versions: dict[str, str]
     alloc_conf: str
     rank: int

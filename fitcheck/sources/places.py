@@ -22,6 +22,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FITCHECK_CACHE_DIR") or user_cache_path("fitcheck", appauthor=False))
 
 
+def null_gpu_folder() -> Path:
+    """What is compiled for the null GPU. It is the one place where a command under `run` can really write."""
+    return cache_folder() / "null-gpu"
+
+
 @cache
 def library_versions() -> dict[str, str]:
     """Read from the names of the installed metadata folders, which costs no import."""

@@ -11,7 +11,7 @@ import pytest
 from fitcheck.analysis.null_card import null_card
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import cache_folder
+from fitcheck.sources.places import cache_folder, null_gpu_folder
 
 os.environ.update(
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # Or asking whether there is a GPU would forbid the forks.
@@ -22,7 +22,7 @@ os.environ.update(
 )
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 pytest.register_assert_rewrite("twin")
-library.load(cache_folder())
+library.load(null_gpu_folder())
 library.pose(null_card(find_gpu("a100-80")))
 with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):  # Asking would start CUDA.
     import bitsandbytes  # noqa: F401

@@ -4,7 +4,7 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.nullgpu import library
 from fitcheck.nullgpu.imports import after_import
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import cache_folder
+from fitcheck.sources.places import null_gpu_folder
 
 
 def _attach(_):
@@ -13,6 +13,6 @@ def _attach(_):
     attach()
 
 
-library.load(cache_folder())
+library.load(null_gpu_folder())
 library.pose(null_card(find_gpu("t4")))
 after_import("torch", _attach)

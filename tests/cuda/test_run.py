@@ -155,6 +155,20 @@ def test_data_that_was_not_all_seen_is_said_to_be_so():
     assert said(answer, "only 1 of 500 batches")
 
 
+def test_gradients_from_autograd_grad_count_and_any_visible_device_is_a_card():
+    source = """
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+    assert torch.cuda.device_count() == 1
+    weight = torch.ones(4096, 4096, device="cuda", requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    while True:
+        (weight.grad,) = torch.autograd.grad(weight.square().sum(), weight)
+        optimizer.step()
+    """
+    answer = run_script(source)
+    assert (answer.run.steps, answer.predicted.optimizer_state_mib) == (3, 128)
+
+
 def test_growth_is_named_and_counts_against_the_verdict():
     source = """
     layer, kept = nn.Linear(8, 8).cuda(), []
@@ -190,10 +204,14 @@ def test_a_command_with_no_optimizer_ends_when_it_exits_and_a_graphs_pool_counts
         ("torch.ones(1).cuda(); int('two')", "ValueError: invalid literal"),
         ("torch.ones(3).sum()", "never put a tensor on the GPU"),
         ("optimizer = torch.optim.SGD(nn.Linear(2, 2).cuda().parameters())", "never reached a backward pass"),
+        (
+            "step = torch.optim.SGD(nn.Linear(2, 2).cuda().parameters()).step\nwhile True: step()",
+            "never reached a back",
+        ),
         ("torch.ones(1).cuda(); os._exit(0)", "without a report"),
         ("torch.ones(1).cuda().untyped_storage()._share_cuda_()", "needs cudaIpcGetMemHandle"),
     ],
-    ids=["crash", "no GPU use", "no backward pass", "abrupt exit", "missing entry point"],
+    ids=["crash", "no GPU use", "no backward pass", "endless steps", "abrupt exit", "missing entry point"],
 )
 def test_no_false_verdict(source, cause):
     with pytest.raises(FitcheckError, match=cause) as raised:

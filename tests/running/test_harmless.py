@@ -84,6 +84,11 @@ def test_a_cpu_build_is_refused_with_the_way_to_a_cuda_build(work, cli):
     cli("measure Qwen/Qwen3-0.6B --device null").refused("Install torch's CUDA build")
 
 
+def test_nvidia_smi_tells_of_the_null_cards(work, cli):
+    line = "nvidia-smi -L | wc -l; nvidia-smi --query-gpu=name,memory.total --format=csv,noheader -i 0"
+    assert "output: 4\noutput: Tesla T4, 14911 MiB\n" in cli("run --gpu t4 --num-gpus 4 -- sh -c", Path(line)).err
+
+
 def test_no_compiler(work, cli, monkeypatch, empty_cache):
     monkeypatch.setenv("CC", "no-such-compiler")
     cli("run -- true").refused("Install a C compiler")

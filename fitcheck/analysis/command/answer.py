@@ -51,7 +51,7 @@ class Runner:
             found, unlimited = (found, False) if cut_short else (again, True)
         elif fatal:
             cut_short = True
-        elif not (found.of_kind("epoch cut") and found.reports):  # An evaluation of one batch may upset its metrics.
+        else:
             failures.refuse_without_verdict(found, self.settings)
         return self._assemble(command, found, fatal, unlimited, cut_short)
 
@@ -103,7 +103,9 @@ class Runner:
                 0, f"vLLM started, and gave the {card.predicted.kv_cache_mib:,.0f} MiB left to its cache."
             )
         if found.ended == "exit" and found.exit_code and not fatal:
-            warnings.append("It failed after its epoch was cut short for an evaluation, which may not all be counted.")
+            warnings.append(
+                "It failed after fitcheck had cut an epoch or an evaluation short. What follows is not counted."
+            )
         models = found.texts("model")
         answer = CommandEstimate(
             model_id=models[0] if models else shlex.join(command),

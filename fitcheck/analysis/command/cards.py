@@ -102,12 +102,15 @@ def growth_of(tape: Tape) -> list[Growth]:
     if len(starts) < 3:
         return []
     alive = set(tape.live_indices(len(tape.events)))
-    left: list[Counter[str]] = []
+    left: list[Counter[tuple[str, str, str]]] = []
     for start, end in zip(starts[-3:], starts[-2:], strict=False):
         left.append(Counter())
         for allocation in (tape.allocations[event] for event in tape.events[start:end] if event in alive):
-            left[-1][line_of(allocation)] += allocation.nbytes
-    each_step = (left[0] & left[1]).most_common()
+            left[-1][line_of(allocation), allocation.module, allocation.op] += allocation.nbytes
+    by_line: Counter[str] = Counter()
+    for (line, _, _), nbytes in (left[0] & left[1]).items():
+        by_line[line] += nbytes
+    each_step = by_line.most_common()
     return [
         Growth(line=line, mib_per_step=nbytes / MIB) for line, nbytes in each_step if nbytes >= _SMALLEST_GROWTH_BYTES
     ]

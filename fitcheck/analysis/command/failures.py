@@ -26,7 +26,9 @@ def refuse_without_verdict(found: Attempt, settings: CommandSettings) -> None:
         raise _with_output(
             found, f"the command was still running after {settings.timeout:g} s ({last}). Raise --timeout."
         )
-    if found.ended == "exit" and found.exit_code:
+    # An evaluation of one batch may upset the command's metrics. With all its steps taken, that is no loss.
+    is_excused = found.of_kind("cut") and any(report.steps >= settings.steps for report in found.reports)
+    if found.ended == "exit" and found.exit_code and not is_excused:
         raise _crash(found)
     if {event.pid for event in found.of_kind("started")} - {report.pid for report in found.reports}:
         raise _with_output(found, "a process that used the card ended without a report. See its output with --verbose.")

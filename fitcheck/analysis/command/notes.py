@@ -26,6 +26,8 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
             f"Memory grows by {growth.mib_per_step:,.1f} MiB a step, in tensors from {growth.line} that are kept. "
             f"The band allows for {GROWTH_STEPS:,} more steps."
         )
+    if report.has_other_loader and not card.predicted.peak_eval_mib:
+        lines.append("It has a second data loader that it never came to. An evaluation could need more than this.")
     if 0 in report.optimizers:
         lines.append(f"One of its optimizers had not stepped after {report.steps} steps; its state is not counted.")
     if report.missing:

@@ -20,7 +20,7 @@ int nvmlDeviceGetCount_v2(int *count) { return answer(count, card.count); }
 
 int nvmlDeviceGetHandleByIndex_v2(int index, intptr_t *device) {
     *device = index + 1;
-    return is_device(index) ? SUCCESS : NVML_INVALID_ARGUMENT;
+    return index >= 0 && index < MOST_DEVICES ? SUCCESS : NVML_INVALID_ARGUMENT; /* CUDA_VISIBLE_DEVICES may name any. */
 }
 
 int nvmlDeviceGetHandleByPciBusId_v2(const char *address, intptr_t *device) {

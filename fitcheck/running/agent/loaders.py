@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -26,6 +27,8 @@ _PREFETCHED_STEPS = 1
 class _Source:
     """What is known of the loaders of one data set."""
 
+    dataset: Any
+    """Held, so that no other can take its id."""
     backward_passes: int | None = None
     """When it last gave a batch."""
     trains: bool = False
@@ -66,7 +69,7 @@ def watch() -> None:
 
 def _source_of(loader: DataLoader) -> _Source:
     """By data set, since accelerate and Lightning build loaders of their own over the user's."""
-    return _state.sources.setdefault(id(loader.dataset), _Source())
+    return _state.sources.setdefault(id(loader.dataset), _Source(loader.dataset))
 
 
 def _next_batch(fetch: Any, iterator: Any) -> Any:
@@ -74,14 +77,16 @@ def _next_batch(fetch: Any, iterator: Any) -> Any:
     source = _source_of(loader)
     if _state.repeating:
         return _largest_or_next(fetch, iterator, source)
-    if _state.epoch_cut and not source.trains:
+    if not iterator._num_yielded:
+        iterator.fitcheck_evaluates = _is_evaluation(source)
+    if getattr(iterator, "fitcheck_evaluates", False):
         return _only_the_largest(fetch, iterator, source)
     is_resumed = iterator._num_yielded or not _others_than(source)
     source.trains |= bool(is_resumed) and source.backward_passes not in (None, steps.backward_passes())
     source.backward_passes = steps.backward_passes()
     if source.trains and _should_cut_epoch(source):
         _state.epoch_cut = True
-        channel.tell("epoch cut")
+        steps.cut_short()
         raise StopIteration
     batch = fetch(iterator)
     if source.trains and steps.done():
@@ -90,6 +95,15 @@ def _next_batch(fetch: Any, iterator: Any) -> Any:
     if size > _state.largest[0] and (source.trains or not steps.backward_passes()):
         _state.largest = (size, batches.shapes_of(batch))
     return batch
+
+
+def _is_evaluation(source: _Source) -> bool:
+    """Another loader than training's, once the epoch was cut for it, or where it is read without gradients."""
+    beside_training = any(
+        other is not source and other.backward_passes is not None for other in _state.sources.values()
+    )
+    without_gradients = beside_training and steps.backward_passes() > 0 and not torch.is_grad_enabled()
+    return not source.trains and (_state.epoch_cut or without_gradients)
 
 
 def _surveyed(loader: DataLoader, source: _Source) -> batches.Survey:
@@ -128,8 +142,11 @@ def _largest_or_next(fetch: Any, iterator: Any, source: _Source) -> Any:
 
 def _only_the_largest(fetch: Any, iterator: Any, source: _Source) -> Any:
     if iterator._num_yielded:
+        if not _state.epoch_cut:  # A loop that fetches ahead has yet to run the batch.
+            steps.end_evaluation()
         raise StopIteration
     steps.begin_evaluation()
+    steps.cut_short()
     batch = _largest_or_next(fetch, iterator, source)
     iterator._num_yielded = 1
     return batch
@@ -151,4 +168,4 @@ def repeating_the_largest() -> Iterator[None]:
 def summary() -> dict[str, Any]:
     surveys = [source.survey for source in _state.sources.values() if source.trains and source.survey]
     data = [(it.seen, it.total, it.complete, it.sizes_vary, it.failure) for it in surveys]
-    return {"largest_batch": _state.largest[1], "data": data}
+    return {"largest_batch": _state.largest[1], "data": data, "has_other_loader": _state.epoch_cut}

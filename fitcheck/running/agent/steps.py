@@ -4,6 +4,7 @@ An optimizer's step counts once for each run of backward passes before it. So ac
 do DeepSpeed's sub-groups, while a step that a gradient scaler skips counts as none.
 """
 
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,6 +23,9 @@ from .patches import around
 
 _PATIENCE_STEPS = 10
 """How many more steps one optimizer may take while another, such as a GAN's generator, has yet to take its own."""
+_MOST_STEPS_WITHOUT_BACKWARD = 200
+"""Older DeepSpeed steps once for each sub-group as it starts. Past this, the loop is not going to train."""
+_SECONDS_AFTER_CUT = 120
 
 
 @dataclass
@@ -43,24 +47,33 @@ class _State:
     """The position on each card, the phase that begins there, and the user's line that began it."""
     step_times: list[float] = field(default_factory=list)
     least_steps: int = 0
+    steps_without_backward: int = 0
+    when_enough: Callable[[], None] = lambda: None
 
 
 _state = _State()
 
 
 def watch(when_enough: Callable[[], None]) -> None:
+    _state.when_enough = when_enough
+
     @around(Optimizer, "__init__")
     def create(initialize: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         initialize(optimizer, *args, **kwargs)
         _count_of(optimizer)
 
-    @around(torch.autograd, "backward")
+    @around(torch.autograd, "_engine_run_backward")
+    @uncompiled
     def backward(run: Any, *args: Any, **kwargs: Any) -> Any:
-        if _state.depth or not torch.cuda.is_initialized():
+        # torch.autograd.grad counts only where it is all that an optimizer has, and not while torch.compile traces.
+        is_training = kwargs.get("accumulate_grad") or (
+            _state.steps_without_backward and not torch.compiler.is_compiling()
+        )
+        if _state.depth or not is_training or not torch.cuda.is_initialized():
             return run(*args, **kwargs)
         # What follows the last step, such as an average of the weights, has run by the time of the next backward pass.
         if _has_enough():
-            when_enough()
+            stop()
         _begin_backward()
         try:
             return run(*args, **kwargs)
@@ -103,6 +116,10 @@ def _end_backward() -> None:
 
 def _stepped(optimizer: Optimizer, *_: Any) -> None:
     count, before = _count_of(optimizer), done()
+    if not _state.backward_passes and torch.cuda.is_initialized():
+        _state.steps_without_backward += 1
+        if _state.steps_without_backward > _MOST_STEPS_WITHOUT_BACKWARD:
+            stop()
     if count.backward_passes < _state.backward_passes:
         count.steps, count.backward_passes = count.steps + 1, _state.backward_passes
     if done() > before and torch.cuda.is_initialized():
@@ -127,6 +144,19 @@ def done() -> int:
     return max((count.steps for count in _state.all_counts), default=_state.backward_passes)
 
 
+def stop() -> None:
+    _state.when_enough()
+
+
+def cut_short() -> None:
+    """Training or an evaluation is being ended early. What the command goes on to do may fail, or take hours."""
+    channel.tell("cut")
+    if done() >= wanted():
+        timer = threading.Timer(_SECONDS_AFTER_CUT, stop)
+        timer.daemon = True
+        timer.start()
+
+
 def wanted() -> int:
     return max(channel.settings().steps, _state.least_steps)
 
@@ -146,13 +176,17 @@ def begin_evaluation() -> None:
     channel.tell("progress", "evaluating")
 
 
+def end_evaluation() -> None:
+    _mark("forward")
+
+
 @contextmanager
 def evaluation() -> Iterator[None]:
     begin_evaluation()
     try:
         yield
     finally:
-        _mark("forward")
+        end_evaluation()
 
 
 def backward_passes() -> int:

@@ -16,7 +16,10 @@ def census() -> dict[str, Any]:
     kinds: dict[int, str] = {}
     sizes: dict[int, tuple[int, bool]] = {}
     for optimizer in steps.optimizers():
-        masters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        updated = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        # FSDP's shards are parameters that no module holds just now. DeepSpeed's fp32 copies are plain tensors.
+        kinds.update(dict.fromkeys(_addresses(updated), "weight"))
+        masters = [tensor for tensor in updated if not isinstance(tensor, nn.Parameter)]
         states = [list(state.values()) for state in optimizer.state.values() if isinstance(state, dict)]
         kinds.update(dict.fromkeys(_addresses(masters + tensors_in(states)), "optimizer"))
     modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]

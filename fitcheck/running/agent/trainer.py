@@ -40,10 +40,14 @@ def _callback(base: Any, trainer: Any) -> Any:
         evaluated = False
 
         def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
-            """A job with an evaluation set evaluates sooner or later, if only after its last step."""
-            is_due = steps.done() >= steps.wanted() and not self.evaluated and bool(trainer.eval_dataset is not None)
-            control.should_evaluate = is_due
+            """Without a schedule of evaluations, training ends here, in case the script evaluates after it."""
+            is_due = steps.done() >= steps.wanted() and not self.evaluated and trainer.eval_dataset is not None
+            is_scheduled = getattr(arguments, "eval_strategy", None) != "no"
+            control.should_evaluate = is_due and is_scheduled
             self.evaluated |= is_due
+            if is_due and not is_scheduled:
+                steps.cut_short()
+                control.should_training_stop = True
 
     return Fitcheck()
 
@@ -96,6 +100,8 @@ def _evaluate(trainer: Any, evaluate: Any, args: Any, kwargs: Any) -> Mapping[st
         with steps.evaluation(), loaders.repeating_the_largest():
             return _AnyMetrics(evaluate(*args, **kwargs) or {})
     except _EnoughEvaluated:
+        if steps.done() >= steps.wanted() and trainer.control.should_training_stop:
+            steps.stop()
         trainer.control.should_evaluate = False
         return _AnyMetrics(eval_loss=1.0)
     finally:
