@@ -77,7 +77,8 @@ def assumptions(job: Job, gpu: Gpu, facts: dict[str, Any], context_known: bool) 
         job.data_parallel > 1 and NCCL,
         job.parallel == "fsdp" and "FSDP prefetches in the backward pass. Without that, it holds one layer less.",
         job.fsdp and job.grad_accum > 1 and "While accumulating, gradients stay unsharded, as under Trainer's no_sync.",
-        job.zero_stage and "ZeRO is modelled as rank 0 of DeepSpeed 0.20, and never measured on a GPU: the band is wider.",
+        job.zero_stage
+        and "ZeRO is modelled as rank 0 of DeepSpeed 0.20, and never measured on a GPU: the band is wider.",
         job.zero_stage == 3 and "ZeRO-3 loads the model through zero.Init, as under Trainer.",
     ]
     return [text for text in found if isinstance(text, str)]

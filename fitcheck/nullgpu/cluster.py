@@ -2,13 +2,8 @@
 
 import inspect
 import os
-import re
-from datetime import timedelta
 from functools import wraps
 from typing import Any
-
-_PATIENCE = timedelta(seconds=10)
-"""What another rank was to put in the store never comes."""
 
 
 def variables(ranks: int, ranks_on_node: int) -> dict[str, str]:
@@ -30,13 +25,11 @@ def install() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"  # Its watchdog would take a slow host for a hung rank.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(1 << 30)  # Past this many, torch would wait for a second root.
-    dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(
-        dist.init_process_group, dist.HashStore
-    )
-    distributed_c10d._new_process_group_helper = _without_waiting(distributed_c10d._new_process_group_helper)
+    dist.init_process_group = distributed_c10d.init_process_group = _without_rendezvous(dist.init_process_group)
+    distributed_c10d._new_process_group_helper = _without_gloo(distributed_c10d._new_process_group_helper)
 
 
-def _without_rendezvous(initialize: Any, new_store: Any) -> Any:
+def _without_rendezvous(initialize: Any) -> Any:
     """A store in this process takes the place of the one that the ranks would meet at."""
 
     @wraps(initialize)
@@ -47,25 +40,24 @@ def _without_rendezvous(initialize: Any, new_store: Any) -> Any:
                 if variable not in os.environ:
                     return initialize(*args, **kwargs)  # torch says what is missing.
                 given[name] = int(os.environ[variable])
-        store = new_store()
-        store.set_timeout(_PATIENCE)
-        return initialize(**given | {"init_method": None, "store": store})
+        from .store import store_for
+
+        return initialize(**given | {"init_method": None, "store": store_for(given["rank"])})
 
     return alone
 
 
-def _without_waiting(make_group: Any) -> Any:
-    """torch's fake backend takes the place of those that would wait: gloo for its peers, and NCCL for its rank 0."""
+def _without_gloo(make_group: Any) -> Any:
+    """gloo would wait for its peers to connect, so torch's fake backend carries what is sent between CPUs."""
 
     @wraps(make_group)
     def alone(size: int, rank: int, members: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        waiting = "gloo|nccl" if os.environ.get("RANK", "0") != "0" else "gloo"
         if size > 1 and backend == "undefined":
             backend = "cpu:gloo,cuda:nccl"
-        if size > 1 and re.search(waiting, backend):
+        if size > 1 and "gloo" in backend:
             import torch.testing._internal.distributed.fake_pg  # Which registers the backend
 
-            backend = torch.distributed.Backend(re.sub(waiting, "fake", backend))
+            backend = torch.distributed.Backend(backend.replace("gloo", "fake"))
         return make_group(size, rank, members, backend, *args, **kwargs)
 
     return alone

@@ -49,6 +49,7 @@ def variables(scratch: Path, on_null_gpu: bool, has_overlay: bool) -> dict[str, 
         found |= {name: _made(scratch / name.lower()) for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_MODULES_CACHE")}
     if on_null_gpu:
         found.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine's real cards.
+        found["VLLM_HOST_IP"] = "127.0.0.1"
         follower = built_alone(Path(__file__).with_name("follow.c"), null_gpu_folder())
         (scratch / follower.name).symlink_to(follower)  # LD_PRELOAD cannot name a path with a space.
         found["LD_PRELOAD"] = " ".join(filter(None, [found.get("LD_PRELOAD"), str(scratch / follower.name)]))

@@ -13,7 +13,7 @@ class Event(Spec):
     path: str = ""
     """Of a report."""
     count: int = 1
-    """Of a pipeline's stages."""
+    """Of a pipeline's stages, or of the steps that are planned."""
     frames: list[tuple[str, int | None, str | None]] = []
     """Of a crash: each file, line number and line."""
 
@@ -75,7 +75,8 @@ class Report(Spec):
     failures: list[Failure]
     largest_batch: dict[str, list[int]]
     data: list[DataSeen]
-    has_other_loader: bool
+    unread: float | None
+    """If a data loader was never read: how many times the largest batch of training its largest is."""
     versions: dict[str, str]
     alloc_conf: str
     rank: int

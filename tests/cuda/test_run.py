@@ -58,11 +58,11 @@ def test_a_job_that_runs_out_names_the_line_and_all_that_it_needs():
 
 
 def test_the_largest_number_and_the_next_are_both_run():
-    answer = run_script(LINEAR, "{}", vram_mib=2000, largest="1..5000")
+    answer = run_script(LINEAR, "{}0", vram_mib=2000, largest="1..64")
     verdicts = {trial.number: trial.verdict for trial in answer.largest.trials}
-    assert 400 < answer.largest.number < (2000 - 141 - 256 - WORKSPACES_MIB) / 3
+    assert 400 < 10 * answer.largest.number < (2000 - 141 - 256 - WORKSPACES_MIB) / 3
     assert verdicts[answer.largest.number] == "fits" != verdicts[answer.largest.number + 1]
-    assert len(verdicts) <= 9
+    assert len(verdicts) <= 8
 
 
 def test_an_error_that_is_caught_and_never_overcome_is_no_fit():
@@ -147,6 +147,52 @@ def test_the_longest_batch_is_fed_and_the_evaluation_is_reached():
     assert answer.predicted.peak_forward_mib == pytest.approx(256 + WORKSPACES_MIB, abs=17)
     assert (answer.predicted.peak_phase, round(answer.predicted.peak_eval_mib, -1)) == ("eval", 770)
     assert answer.run.steps < 10
+
+
+EVALUATION = """
+import dataclasses
+from torch.utils.data import DataLoader, SubsetRandomSampler
+@dataclasses.dataclass
+class Batch:
+    ids: torch.Tensor
+def loader(samples, rows):
+    return DataLoader(data, rows, sampler=SubsetRandomSampler(samples), collate_fn=lambda it: Batch(torch.stack(it)))
+data = torch.ones(1000, 32, dtype=torch.long)
+train, test = loader(range(600), 1), loader(range(600, 1000), 4)
+model = nn.Embedding(8, 8192).cuda()  # A row's result is 1 MiB.
+optimizer = torch.optim.SGD(model.parameters())
+def evaluate():
+    with torch.no_grad():
+        return torch.cat([model(batch.ids.cuda()) for batch in test])
+while True:
+    for step, batch in enumerate(train, 1):
+        model(batch.ids.cuda()).sum().backward()
+        optimizer.step()
+        if step % 500 == 0:
+            evaluate()
+    if "epoch" in sys.argv:
+        evaluate()
+"""
+
+
+def test_predictions_that_pile_up_are_all_counted():
+    answer = run_script(EVALUATION, "epoch")
+    assert answer.run.largest_batch == {"ids": [1, 32]}
+    assert answer.predicted.peak_eval_mib == pytest.approx(2 * 400, abs=3)
+
+
+def test_an_evaluation_that_is_not_reached_widens_the_band():
+    answer = run_script(EVALUATION)
+    assert said(answer, "never came to, with batches up to 4.0 times")
+    assert not answer.run.evaluated
+
+
+def test_a_crash_that_a_shell_hides_or_that_comes_in_the_evaluation_is_no_verdict():
+    script("torch.ones(1).cuda(); open('missing')")
+    with pytest.raises(FitcheckError, match="FileNotFoundError"):
+        fitcheck.run(["sh", "-c", f"{sys.executable} train.py 2>&1 | cat"], gpu="t4")
+    with pytest.raises(FitcheckError, match="AttributeError"):
+        run_script(EVALUATION.replace("batch.ids.cuda()) for", "batch.wrong) for"), "epoch")
 
 
 def test_data_that_was_not_all_seen_is_said_to_be_so():

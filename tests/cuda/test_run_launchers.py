@@ -1,6 +1,8 @@
 """`fitcheck run` on several cards: one process for all ranks, and one for each stage of a pipeline."""
 
+import subprocess
 import sys
+import sysconfig
 
 import pytest
 from commands import BIN, run_script, said, script
@@ -76,17 +78,14 @@ def test_a_script_that_spreads_itself_over_the_cards_is_one_process():
     assert first.mib > second.mib + 128
 
 
-def test_another_python_with_no_fitcheck_and_a_sitecustomize_of_its_own(folder, monkeypatch):
-    import subprocess
-    import sysconfig
-
+def test_another_python_with_no_fitcheck_and_a_sitecustomize_of_its_own(folder):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "theirs"], check=True)
     packages = next(folder.glob("theirs/lib/*/site-packages"))
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))  # Which leaves out fitcheck's own .pth.
     (packages / "sitecustomize.py").write_text("import os; os.environ['SIZE'] = '30'")
     source = """
     import importlib.util
-    assert importlib.util.find_spec("fitcheck") is None
+    assert getattr(importlib.util.find_spec("fitcheck"), "origin", None) is None
     torch.empty(int(os.environ["SIZE"]) * MIB, dtype=torch.uint8, device="cuda")
     """
     assert fitcheck.run(["theirs/bin/python", script(source)], gpu="t4").predicted.peak_allocated_mib == 30

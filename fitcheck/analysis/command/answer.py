@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fitcheck.analysis.command import failures, largest, notes
 from fitcheck.analysis.command.cards import Judge, Judged, breakdowns
@@ -17,6 +18,7 @@ from fitcheck.spec.gpu import Card, Gpu
 from fitcheck.spec.run import Measurement, OutOfMemoryReport, RunFile
 
 _CARDS_IN_A_NODE = 8
+_FEWEST_STEPS = 1000
 
 
 def run_command(command: list[str], settings: CommandSettings, listener: Listener) -> CommandEstimate:
@@ -88,9 +90,11 @@ class Runner:
         self, command: list[str], found: Attempt, fatal: Failure | None, unlimited: bool, cut_short: bool
     ) -> CommandEstimate:
         gpu, chosen = self._gpu(found.reports[0])
-        cards = Judge(gpu, unlimited).cards(found.reports, fatal if cut_short else None)
+        cards = Judge(gpu, unlimited, _planned_steps(found)).cards(found.reports, fatal if cut_short else None)
         card, names = cards[0], {it.name: it.predicted.process_mib for it in reversed(cards)}
         warnings, assumptions = notes.warnings(found, card, gpu, fatal), notes.assumptions(found, card, gpu)
+        if found.ended == "steps" and _is_shell(command[0]):
+            warnings.append("It was stopped in its first training. Whatever the script starts after that was not run.")
         verdict = card.judgement.verdict
         if cut_short:
             verdict = Verdict.OOM
@@ -101,10 +105,6 @@ class Runner:
             verdict = Verdict.FITS
             assumptions.insert(
                 0, f"vLLM started, and gave the {card.predicted.kv_cache_mib:,.0f} MiB left to its cache."
-            )
-        if found.ended == "exit" and found.exit_code and not fatal:
-            warnings.append(
-                "It failed after fitcheck had cut an epoch or an evaluation short. What follows is not counted."
             )
         models = found.texts("model")
         answer = CommandEstimate(
@@ -144,6 +144,17 @@ class Runner:
                 "protection": found.protection,
             }
         )
+
+
+def _is_shell(program: str) -> bool:
+    return Path(program).name in ("sh", "bash", "zsh", "make") or program.endswith((".sh", ".slurm", ".sbatch"))
+
+
+def _planned_steps(found: Attempt) -> int:
+    """As Trainer has worked them out, or those of one epoch. Failing both, a short training."""
+    planned = [event.count for event in found.of_kind("planned steps")]
+    one_epoch = [data.total or data.batches for report in found.reports for data in report.data]
+    return max(planned or [_FEWEST_STEPS, *one_epoch])
 
 
 def _names_a_launcher(command: list[str]) -> bool:

@@ -19,8 +19,6 @@ from fitcheck.spec.estimate import COMPONENTS, Prediction, Share, Verdict
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.release import nearest_modelled
 
-GROWTH_STEPS = 1000
-"""The band allows for this many more steps of any growth."""
 _SMALLEST_GROWTH_BYTES = 64 << 10
 """A list of losses grows by one block of 512 bytes a step, and never matters."""
 _SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
@@ -35,6 +33,7 @@ class Judged(NamedTuple):
     judgement: verdict.Judgement
     predicted: Prediction
     growth: list[Growth]
+    planned_steps: int
 
 
 @dataclass
@@ -42,6 +41,8 @@ class Judge:
     gpu: Gpu
     unlimited: bool
     """The run was allowed past the card's capacity."""
+    planned_steps: int
+    """The band allows for this many steps of any growth."""
 
     def cards(self, reports: list[Report], refused: Failure | None) -> list[Judged]:
         """The fullest first. `refused` is a request that ended the run, and counts as granted."""
@@ -64,14 +65,20 @@ class Judge:
         unseen = 0 if same_run.failure else max(0, history.peak_reserved_bytes - same_run.highest_reserved)
         judged = verdict.judge(tape, conf, capacity, margins._replace(outside_bytes=margins.outside_bytes + unseen))
         judged = judged._replace(reserved_bytes=judged.reserved_bytes + unseen)
-        if growth:
-            high = judged.high_bytes + GROWTH_STEPS * sum(it.mib_per_step for it in growth) * MIB
-            at_risk = judged.verdict is Verdict.FITS and high > capacity
-            judged = judged._replace(high_bytes=high, verdict=Verdict.TIGHT if at_risk else judged.verdict)
         predicted = predict(tape, judged, margins.outside_bytes, report.step_seconds)
         if not report.failures:
             predicted.peak_allocated_mib = history.peak_allocated_bytes / MIB
-        return Judged(name, report, tape, judged, predicted, growth)
+        if not_run := self._not_run_mib(report, predicted, growth):
+            predicted.process_high_mib += not_run
+            if judged.verdict is Verdict.FITS and predicted.process_high_mib > self.gpu.capacity_mib:
+                judged = judged._replace(verdict=Verdict.TIGHT)
+        return Judged(name, report, tape, judged, predicted, growth, self.planned_steps)
+
+    def _not_run_mib(self, report: Report, predicted: Prediction, growth: list[Growth]) -> float:
+        """What later steps could add. A batch that was never read is taken to need what it would in training."""
+        forward = predicted.peak_forward_mib - predicted.after_load_allocated_mib - predicted.optimizer_state_mib
+        larger_batch = max(0, (report.unread or 1) - 1) * max(0, forward)
+        return self.planned_steps * sum(it.mib_per_step for it in growth) + larger_batch
 
     def _margins(self, report: Report) -> verdict.Margins:
         if report.context_bytes is not None:  # A real card leaves no doubt.

@@ -6,6 +6,7 @@ from fitcheck.running.reports import Failure, Report
 from fitcheck.spec.command import CommandSettings
 from fitcheck.spec.errors import CommandFailed
 
+_TRACEBACK = "Traceback (most recent call last)"
 _LAST_FRAMES, _LAST_LINES = 2, 12
 
 
@@ -26,10 +27,10 @@ def refuse_without_verdict(found: Attempt, settings: CommandSettings) -> None:
         raise _with_output(
             found, f"the command was still running after {settings.timeout:g} s ({last}). Raise --timeout."
         )
-    # An evaluation of one batch may upset the command's metrics. With all its steps taken, that is no loss.
-    is_excused = found.of_kind("cut") and any(report.steps >= settings.steps for report in found.reports)
-    if found.ended == "exit" and found.exit_code and not is_excused:
+    if has_crashed(found) and not _is_excused(found, settings):
         raise _crash(found)
+    if found.ended == "exit" and not any(report.steps for report in found.reports) and _TRACEBACK in found.log_tail:
+        raise _with_output(found, "the command printed a traceback and ended without training. Fix that first.")
     if {event.pid for event in found.of_kind("started")} - {report.pid for report in found.reports}:
         raise _with_output(found, "a process that used the card ended without a report. See its output with --verbose.")
     users = [report for report in found.reports if any(card.peak_allocated_bytes for card in report.cards)]
@@ -43,6 +44,29 @@ def refuse_without_verdict(found: Attempt, settings: CommandSettings) -> None:
         _refuse_unfinished_training(found, report)
 
 
+def has_crashed(found: Attempt) -> bool:
+    """A shell can hide the failure of the process that used the card, as `python train.py | tee log` does."""
+    started = {event.pid for event in found.of_kind("started")}
+    return found.ended == "exit" and bool(found.exit_code or any(it.pid in started for it in found.of_kind("crash")))
+
+
+def _is_excused(found: Attempt, settings: CommandSettings) -> bool:
+    """What fitcheck cuts short can upset a command, as with metrics over too few batches. By then all has been seen."""
+    cuts = found.texts("cut")
+    ran_out_of_data = "epoch" in cuts and any("StopIteration" in text for text in found.texts("crash"))
+    has_its_steps = any(report.steps >= settings.steps for report in found.reports)
+    return has_its_steps and (ran_out_of_data or "evaluation" in cuts or "training" in cuts)
+
+
+def cause_of_crash(found: Attempt) -> str:
+    """The first process to fail tells the cause. Its launcher only repeats that it failed."""
+    if crashes := found.texts("crash"):
+        return " ".join(crashes[0].split())[:400].rstrip(".")
+    if found.exit_code and found.exit_code < 0:
+        return f"signal {-found.exit_code}" + (", as when the host runs out of RAM" if found.exit_code == -9 else "")
+    return f"exit code {found.exit_code}"
+
+
 def _refuse_unfinished_training(found: Attempt, report: Report) -> None:
     if report.optimizers and not any(report.optimizers):
         missing = "took an optimizer step" if report.backward_passes else "reached a backward pass"
@@ -51,20 +75,13 @@ def _refuse_unfinished_training(found: Attempt, report: Report) -> None:
 
 
 def _crash(found: Attempt) -> CommandFailed:
-    """The first process to fail tells the cause. Its launcher only repeats that it failed."""
     missing = sorted({name for report in found.reports for name in report.missing})
-    crashes = found.of_kind("crash")
-    if crashes:
-        cause = " ".join(crashes[0].text.split())[:400]
-    elif found.exit_code and found.exit_code < 0:
-        cause = f"signal {-found.exit_code}" + (", as when the host runs out of RAM" if found.exit_code == -9 else "")
-    else:
-        cause = f"exit code {found.exit_code}"
+    crashes, cause = found.of_kind("crash"), cause_of_crash(found)
     if missing:
         lacking = f"the command needs {', '.join(missing)}, which the null GPU lacks"
         message = f"{lacking} ({cause}). Use --device cuda on a real card."
     else:
-        message = f"the command failed with {cause.rstrip('.')}. Fix that first; --verbose shows all its output."
+        message = f"the command failed with {cause}. Fix that first; --verbose shows all its output."
     if not crashes:
         return _with_output(found, message)
     frames = crashes[0].frames

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 
 from fitcheck.spec.command import PLACEHOLDER, CommandEstimate, Largest, Trial
 from fitcheck.spec.errors import CommandFailed, FitcheckError
@@ -43,6 +44,10 @@ def _guess(answers: dict[int, CommandEstimate], fits: int, fails: int) -> int:
     slope = (last.predicted.peak_allocated_mib - before.predicted.peak_allocated_mib) / (x1 - x0)
     if slope <= 0 and fails not in answers:
         return fails - 1
+    if fits in answers and Verdict.FITS not in (before.verdict, last.verdict) and len(answers) <= _MOST_ALONG_A_LINE:
+        # Fragmentation keeps the tensors from filling the card, so what counts is the top of the band.
+        low, high = (answers[number].predicted.process_high_mib for number in (fits, fails))
+        return fits + math.floor((fails - fits) * (last.gpu.capacity_mib - low) / max(1, high - low))
     goal = _USABLE * (last.gpu.capacity_mib - last.predicted.context_mib)
     is_near = [abs(goal - answer.predicted.peak_allocated_mib) < _NEAR * goal for answer in answers.values()]
     if not is_near[-1] and slope > 0 and len(answers) <= _MOST_ALONG_A_LINE:
@@ -50,5 +55,7 @@ def _guess(answers: dict[int, CommandEstimate], fits: int, fails: int) -> int:
     middle = (fits + fails) // 2
     if not is_near[-1]:
         return middle
-    stride = max(1, x1 // 100) << (sum(is_near) - 1)
+    # Near runs in a row that had the last one's verdict.
+    alike = [near and answer.verdict is last.verdict for near, answer in zip(is_near, answers.values(), strict=True)]
+    stride = max(1, x1 // 100) << (len(list(takewhile(bool, reversed(alike)))) - 1)
     return min(fits + stride, middle) if last.verdict is Verdict.FITS else max(fails - stride, middle)

@@ -1,7 +1,8 @@
 """What the user should know beside the figure of a run."""
 
 from fitcheck.analysis import caveats
-from fitcheck.analysis.command.cards import GROWTH_STEPS, Judged
+from fitcheck.analysis.command import failures
+from fitcheck.analysis.command.cards import Judged
 from fitcheck.nullgpu.stated_reads import sentences
 from fitcheck.running.attempt import Attempt
 from fitcheck.running.reports import DataSeen, Failure
@@ -24,10 +25,16 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
     for growth in card.growth[:3]:
         lines.append(
             f"Memory grows by {growth.mib_per_step:,.1f} MiB a step, in tensors from {growth.line} that are kept. "
-            f"The band allows for {GROWTH_STEPS:,} more steps."
+            f"The band allows for {card.planned_steps:,} steps."
         )
-    if report.has_other_loader and not card.predicted.peak_eval_mib:
-        lines.append("It has a second data loader that it never came to. An evaluation could need more than this.")
+    if report.unread is not None:
+        larger = f", with batches up to {report.unread:,.1f} times as costly; see the band" if report.unread > 1 else ""
+        lines.append(f"It has a data loader that it never came to{larger}.")
+    if failures.has_crashed(found) and not fatal:
+        cause = failures.cause_of_crash(found)
+        lines.append(f"After fitcheck had cut its {found.texts('cut')[-1]} short, it failed with {cause}.")
+    if not report.steps and not any(site.in_model for site in report.sites) and found.ended == "exit":
+        lines.append("It ran no model and took no step, so this is only what it had allocated when it ended.")
     if 0 in report.optimizers:
         lines.append(f"One of its optimizers had not stepped after {report.steps} steps; its state is not counted.")
     if report.missing:
@@ -73,6 +80,8 @@ def assumptions(found: Attempt, card: Judged, gpu: Gpu) -> list[str]:
     lines += [f"Of the training data, {_seen(data)} seen, and the largest was fed." for data in report.data]
     if report.steps and not report.data:
         lines.append("No data loader was looked through, so later batches are taken to be no larger than these.")
+    if found.ended == "steps":
+        lines.append("What the command does after its training was not run.")
     if report.steps and not card.predicted.peak_eval_mib and found.ended == "steps":
         lines.append("No evaluation was reached, so none is counted.")
     if on_null_gpu and report.world_size > 1:

@@ -21,6 +21,10 @@ class Size(NamedTuple):
         return self.elements >= other.elements and self.length >= other.length
 
 
+NOTHING = Size(0, 0)
+_DEEPEST = 6
+
+
 @dataclass
 class Survey:
     largest: list[Any] = field(default_factory=list)
@@ -52,7 +56,9 @@ def survey(loader: DataLoader, seconds: float) -> Survey:
             found.total = found.total if found.complete else None
     except Exception as error:  # A data set may work only in the loader's own workers.
         found.failure = f"{type(error).__name__}: {error}"[:200]
-    if fullest and longest:
+    if fullest and fullest[0] == NOTHING:
+        found.failure = "its batches hold no tensor, text or list whose size could be told"
+    elif fullest and longest:
         found.largest = [fullest[1]] if fullest[0].covers(longest[0]) else [fullest[1], longest[1]]
     return found
 
@@ -102,9 +108,12 @@ def shapes_of(value: Any, name: str = "") -> dict[str, list[int]]:
         return {name or "batch": [1, len(value)]}
     if isinstance(value, Mapping):
         parts = list(value.items())
-    else:
-        parts = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
+    elif isinstance(value, (list, tuple)):
+        parts = list(enumerate(value))
+    else:  # A dataclass, or a graph of PyTorch Geometric.
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        parts = [(field_name, getattr(value, field_name, None)) for field_name in names]
     shapes = {}
-    for key, part in parts:
+    for key, part in parts if name.count(".") < _DEEPEST else ():
         shapes.update(shapes_of(part, f"{name}.{key}" if name else str(key)))
     return shapes

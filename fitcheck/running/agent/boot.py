@@ -1,9 +1,7 @@
 """Runs as each Python process of the command starts. It only waits for imports, so it costs next to nothing."""
 
-import atexit
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ...nullgpu.imports import after_import, before_import
-from ...nullgpu.paths import OWN_FOLDER
 from ...spec.errors import FitcheckError
-from . import channel
+from . import channel, crashes
 
 # For each module of a library, the function of the agent that adapts it.
 _EVERYWHERE = {
@@ -48,7 +45,7 @@ def start() -> None:
         adapters |= _ON_THE_NULL_GPU
     for module, adapter in adapters.items():
         after_import(module, _adapter(adapter))
-    atexit.register(_tell_of_crash)
+    crashes.watch()
     _keep_bytecode()
 
 
@@ -85,11 +82,3 @@ def _load_null_gpu() -> None:
         devices = max(card.devices, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         card = card._replace(devices=devices, context_bytes=card.context_bytes + settings.nccl_bytes)
     library.pose(card)
-
-
-def _tell_of_crash() -> None:
-    error = getattr(sys, "last_value", None)
-    if error is not None:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if OWN_FOLDER not in frame.filename]
-        places = [(frame.filename, frame.lineno, frame.line) for frame in frames]
-        channel.tell("crash", "".join(traceback.format_exception_only(type(error), error)).strip(), frames=places)

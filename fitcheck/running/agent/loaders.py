@@ -17,6 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...nullgpu.calls import uncompiled
 from . import batches, channel, steps
+from .evaluation import Evaluation
 from .patches import around
 
 _PREFETCHED_STEPS = 1
@@ -25,12 +26,12 @@ _PREFETCHED_STEPS = 1
 
 @dataclass
 class _Source:
-    """What is known of the loaders of one data set."""
+    """What is known of a loader, and of those that accelerate or Lightning build over it."""
 
     dataset: Any
     """Held, so that no other can take its id."""
     backward_passes: int | None = None
-    """When it last gave a batch."""
+    """When it last gave a batch. None if it has given none."""
     trains: bool = False
     survey: batches.Survey | None = None
     given: list[batches.Size] = field(default_factory=list)
@@ -40,9 +41,10 @@ class _Source:
 
 @dataclass
 class _State:
-    sources: dict[int, _Source] = field(default_factory=dict)
+    sources: dict[tuple[Any, ...], _Source] = field(default_factory=dict)
     loaders: "weakref.WeakSet[DataLoader]" = field(default_factory=weakref.WeakSet)
-    largest: tuple[batches.Size, dict[str, list[int]]] = (batches.Size(0, 0), {})
+    largest: batches.Size = batches.NOTHING
+    largest_shapes: dict[str, list[int]] = field(default_factory=dict)
     repeating: bool = False
     """Within Trainer's evaluation, where every batch is the largest."""
     managed: bool = False
@@ -62,39 +64,31 @@ def watch() -> None:
     @around(_BaseDataLoaderIter, "__init__")
     def iterate(initialize: Any, iterator: Any, loader: DataLoader) -> None:
         initialize(iterator, loader)
-        iterator.fitcheck_loader = loader
+        iterator.fitcheck_loader, iterator.fitcheck_evaluation = loader, None
 
     around(_BaseDataLoaderIter, "__next__")(uncompiled(_next_batch))
 
 
 def _source_of(loader: DataLoader) -> _Source:
-    """By data set, since accelerate and Lightning build loaders of their own over the user's."""
-    return _state.sources.setdefault(id(loader.dataset), _Source(loader.dataset))
+    """Training and evaluation may share a data set, and differ in their samples or their batch size."""
+    batching = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    subset = getattr(getattr(batching, "sampler", None), "indices", None)
+    key = (id(loader.dataset), getattr(batching, "batch_size", None), id(subset))
+    return _state.sources.setdefault(key, _Source(loader.dataset))
 
 
 def _next_batch(fetch: Any, iterator: Any) -> Any:
     loader = iterator.fitcheck_loader
     source = _source_of(loader)
     if _state.repeating:
-        return _largest_or_next(fetch, iterator, source)
+        largest = _surveyed(loader).largest
+        return copy.deepcopy(largest[0]) if largest else fetch(iterator)
     if not iterator._num_yielded:
-        iterator.fitcheck_evaluates = _is_evaluation(source)
-    if getattr(iterator, "fitcheck_evaluates", False):
-        return _only_the_largest(fetch, iterator, source)
-    is_resumed = iterator._num_yielded or not _others_than(source)
-    source.trains |= bool(is_resumed) and source.backward_passes not in (None, steps.backward_passes())
-    source.backward_passes = steps.backward_passes()
-    if source.trains and _should_cut_epoch(source):
-        _state.epoch_cut = True
-        steps.cut_short()
-        raise StopIteration
-    batch = fetch(iterator)
-    if source.trains and steps.done():
-        batch = _largest_for_training(loader, source, batch)
-    size = batches.size_of(batch)
-    if size > _state.largest[0] and (source.trains or not steps.backward_passes()):
-        _state.largest = (size, batches.shapes_of(batch))
-    return batch
+        iterator.fitcheck_evaluation = Evaluation(_surveyed(loader)) if _is_evaluation(source) else None
+    if iterator.fitcheck_evaluation is not None:
+        source.backward_passes = steps.backward_passes()
+        return iterator.fitcheck_evaluation.next_batch(lambda: fetch(iterator))
+    return _for_training(fetch, iterator, source)
 
 
 def _is_evaluation(source: _Source) -> bool:
@@ -106,16 +100,36 @@ def _is_evaluation(source: _Source) -> bool:
     return not source.trains and (_state.epoch_cut or without_gradients)
 
 
-def _surveyed(loader: DataLoader, source: _Source) -> batches.Survey:
+def _for_training(fetch: Any, iterator: Any, source: _Source) -> Any:
+    steps.end_evaluation()
+    # With no other loader, a new iterator counts too: some loops call next(iter(loader)) at every step.
+    if source.backward_passes not in (None, steps.backward_passes()):
+        source.trains |= bool(iterator._num_yielded) or not _others_than(source)
+    source.backward_passes = steps.backward_passes()
+    has_enough = steps.done() >= steps.wanted()
+    if source.trains and has_enough and not _state.managed and not _state.epoch_cut and _others_than(source):
+        _state.epoch_cut = True
+        steps.cut_short("epoch")
+        raise StopIteration
+    batch = fetch(iterator)
+    if source.trains and steps.done():
+        batch = _largest_in_place_of(batch, _surveyed(iterator.fitcheck_loader).largest, source)
+    size = batches.size_of(batch)
+    if size > _state.largest and (source.trains or not steps.backward_passes()):
+        _state.largest, _state.largest_shapes = size, batches.shapes_of(batch)
+    return batch
+
+
+def _surveyed(loader: DataLoader) -> batches.Survey:
+    source = _source_of(loader)
     if source.survey is None:
         channel.tell("progress", "looking through the data")
         source.survey = batches.survey(loader, channel.settings().look_ahead_seconds)
     return source.survey
 
 
-def _largest_for_training(loader: DataLoader, source: _Source, own: Any) -> Any:
-    largest = _surveyed(loader, source).largest
-    if not largest or all(batches.size_of(own).covers(batches.size_of(batch)) for batch in largest):
+def _largest_in_place_of(own: Any, largest: list[Any], source: _Source) -> Any:
+    if all(batches.size_of(own).covers(batches.size_of(batch)) for batch in largest):
         largest = [own]
     batch = largest[source.turn % len(largest)]
     source.turn += 1
@@ -128,28 +142,8 @@ def _largest_for_training(loader: DataLoader, source: _Source, own: Any) -> Any:
 
 def _others_than(source: _Source) -> bool:
     """Whether there is a loader that might be evaluation's."""
-    return any(_source_of(loader) is not source and not _source_of(loader).trains for loader in list(_state.loaders))
-
-
-def _should_cut_epoch(source: _Source) -> bool:
-    return not _state.managed and not _state.epoch_cut and steps.done() >= steps.wanted() and _others_than(source)
-
-
-def _largest_or_next(fetch: Any, iterator: Any, source: _Source) -> Any:
-    largest = _surveyed(iterator.fitcheck_loader, source).largest
-    return copy.deepcopy(largest[0]) if largest else fetch(iterator)
-
-
-def _only_the_largest(fetch: Any, iterator: Any, source: _Source) -> Any:
-    if iterator._num_yielded:
-        if not _state.epoch_cut:  # A loop that fetches ahead has yet to run the batch.
-            steps.end_evaluation()
-        raise StopIteration
-    steps.begin_evaluation()
-    steps.cut_short()
-    batch = _largest_or_next(fetch, iterator, source)
-    iterator._num_yielded = 1
-    return batch
+    others = (_source_of(loader) for loader in list(_state.loaders))
+    return any(other is not source and not other.trains for other in others)
 
 
 def leave_evaluation_to_trainer() -> None:
@@ -165,7 +159,17 @@ def repeating_the_largest() -> Iterator[None]:
         _state.repeating = False
 
 
-def summary() -> dict[str, Any]:
+def summary(was_stopped: bool) -> dict[str, Any]:
     surveys = [source.survey for source in _state.sources.values() if source.trains and source.survey]
     data = [(it.seen, it.total, it.complete, it.sizes_vary, it.failure) for it in surveys]
-    return {"largest_batch": _state.largest[1], "data": data, "has_other_loader": _state.epoch_cut}
+    return {"largest_batch": _state.largest_shapes, "data": data, "unread": _unread() if was_stopped else None}
+
+
+def _unread() -> float | None:
+    """How many times training's largest batch is that of the loaders that were never read. None if there are none."""
+    trained = _state.largest
+    unread = [loader for loader in list(_state.loaders) if _source_of(loader).backward_passes is None]
+    if _state.managed or not unread or not trained.elements:
+        return None
+    sizes = [batches.size_of(batch) for loader in unread for batch in _surveyed(loader).largest]
+    return max((size.elements / trained.elements * max(1, size.length / trained.length) for size in sizes), default=1)

@@ -1,5 +1,6 @@
 """A server's run ends when it is ready to serve."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -26,6 +27,10 @@ def adapt_uvicorn(module: Any) -> None:
 
 
 def adapt_vllm(module: Any) -> None:
+    if channel.settings().on_null_gpu and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        channel.assume("vLLM sampled with torch, since FlashInfer's sampler would have to be compiled with nvcc.")
+
     @around(module.EngineArgs, "create_engine_config")
     def configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         channel.tell("model", str(arguments.model))

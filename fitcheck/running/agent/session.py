@@ -91,7 +91,9 @@ def report(why: str) -> None:
             return
         _recording_pid = None
         channel.tell("progress", "reading the allocator's history")
-        content = history.condensed() | tensors.census() | _about_the_card() | loaders.summary()
+        content = (
+            history.condensed() | tensors.census() | _about_the_card() | loaders.summary(was_stopped=why == "steps")
+        )
         content |= {
             "pid": os.getpid(),
             "ended": why,

@@ -148,9 +148,9 @@ def stop() -> None:
     _state.when_enough()
 
 
-def cut_short() -> None:
-    """Training or an evaluation is being ended early. What the command goes on to do may fail, or take hours."""
-    channel.tell("cut")
+def cut_short(what: str) -> None:
+    """An epoch, an evaluation or training is ended early. What the command does next may fail, or take hours."""
+    channel.tell("cut", what)
     if done() >= wanted():
         timer = threading.Timer(_SECONDS_AFTER_CUT, stop)
         timer.daemon = True
@@ -177,7 +177,8 @@ def begin_evaluation() -> None:
 
 
 def end_evaluation() -> None:
-    _mark("forward")
+    if _state.marks and _state.marks[-1][1] == "eval":
+        _mark("forward")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,9 @@ def census() -> dict[str, Any]:
     sizes: dict[int, tuple[int, bool]] = {}
     for optimizer in steps.optimizers():
         updated = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        # FSDP's shards are parameters that no module holds just now. DeepSpeed's fp32 copies are plain tensors.
-        kinds.update(dict.fromkeys(_addresses(updated), "weight"))
-        masters = [tensor for tensor in updated if not isinstance(tensor, nn.Parameter)]
+        kinds.update(dict.fromkeys(_addresses(updated), "weight"))  # No module holds FSDP's shards just now.
+        # DeepSpeed's optimizer updates fp32 copies, which are plain tensors.
+        masters = [tensor for tensor in updated if "deepspeed" in sys.modules and not isinstance(tensor, nn.Parameter)]
         states = [list(state.values()) for state in optimizer.state.values() if isinstance(state, dict)]
         kinds.update(dict.fromkeys(_addresses(masters + tensors_in(states)), "optimizer"))
     modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]

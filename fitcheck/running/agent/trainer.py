@@ -39,6 +39,9 @@ def _callback(base: Any, trainer: Any) -> Any:
     class Fitcheck(base):
         evaluated = False
 
+        def on_train_begin(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+            channel.tell("planned steps", count=int(state.max_steps))
+
         def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
             """Without a schedule of evaluations, training ends here, in case the script evaluates after it."""
             is_due = steps.done() >= steps.wanted() and not self.evaluated and trainer.eval_dataset is not None
@@ -46,7 +49,7 @@ def _callback(base: Any, trainer: Any) -> Any:
             control.should_evaluate = is_due and is_scheduled
             self.evaluated |= is_due
             if is_due and not is_scheduled:
-                steps.cut_short()
+                steps.cut_short("training")
                 control.should_training_stop = True
 
     return Fitcheck()
