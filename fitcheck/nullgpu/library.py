@@ -39,12 +39,8 @@ def load(cache: Path) -> None:
     _runtime.null_pose.argtypes = [ctypes.c_char_p, *[ctypes.c_int] * 4, *[ctypes.c_size_t] * 2, ctypes.c_bool]
     _runtime.null_zero.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     _runtime.null_missing_names.restype = _runtime.null_doubts.restype = ctypes.c_char_p
-    _runtime.null_managed_bytes.restype = ctypes.c_size_t
+    _runtime.null_managed_bytes.restype = _runtime.null_used_bytes.restype = ctypes.c_size_t
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-
-
-def is_loaded() -> bool:
-    return _runtime is not None
 
 
 def _loaded() -> ctypes.CDLL:
@@ -79,6 +75,11 @@ def doubts() -> list[str]:
 
 def add_doubt(what: str) -> None:
     _loaded().null_doubt(what.encode())
+
+
+def used_bytes(device: int) -> int:
+    """All that is taken from a card, by torch's allocator or past it. The context is not in it."""
+    return int(_loaded().null_used_bytes(device))
 
 
 def managed_bytes() -> int:

@@ -6,7 +6,9 @@ from functools import cache
 from pathlib import Path
 
 OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
-_PYTHONS_OWN = re.compile(r"<frozen|.*/lib(64)?/python3\.\d+t?/|.*/fitcheck-run-[^/]*/notebook\.py")
+_COPY = re.compile(r".*/fitcheck-run-[^/]*/folder(?=/)")
+"""Where the working folder is copied to, on a system with no overlay."""
+_PYTHONS_OWN = re.compile(r"<frozen|<string>|.*/lib(64)?/python3\.\d+t?/|.*/fitcheck-run-[^/]*/notebook\.py")
 
 
 def is_installed(path: str) -> bool:
@@ -27,5 +29,4 @@ def is_users(path: str) -> bool:
 def short_path(path: str) -> str:
     if is_installed(path):
         return path.rpartition("-packages/")[2]
-    in_copy = re.match(r".*/fitcheck-run-[^/]*/folder/[^/]*/(.*)", path)  # Of the working folder.
-    return in_copy[1] if in_copy else path.removeprefix(str(Path.cwd()) + os.sep)
+    return _COPY.sub("", path).removeprefix(_COPY.sub("", str(Path.cwd())) + os.sep)

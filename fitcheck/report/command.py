@@ -3,8 +3,8 @@
 from rich.console import Group, RenderableType
 
 from fitcheck.report import estimate
-from fitcheck.report.text import card_line, mib, parameters, text
-from fitcheck.spec.command import CommandEstimate, CommandRun, Largest
+from fitcheck.report.text import card_line, mib, parameters, table, text
+from fitcheck.spec.command import CommandEstimate, CommandRun, Largest, Trial
 
 _MOST_TENSORS = 3
 
@@ -34,13 +34,22 @@ def _what_ran(run: CommandRun) -> str:
     return ", ".join(filter(None, parts))
 
 
+def _in_order(largest: Largest) -> list[Trial]:
+    return sorted(largest.trials, key=lambda trial: trial.number)
+
+
+def _found(largest: Largest) -> str:
+    return "No number fits." if largest.number is None else f"{largest.number:,} is the largest number that fits."
+
+
 def largest_line(largest: Largest) -> str:
-    trials = sorted(largest.trials, key=lambda trial: trial.number)
-    tried = " · ".join(f"{it.number:,} {it.verdict.words.lower()} ({mib(it.process_mib)} MiB)" for it in trials)
-    found = "no number fits" if largest.number is None else f"{largest.number:,} is the largest that fits"
-    return f"{found}: {tried}"
+    tried = ", ".join(f"{it.number:,} {it.verdict.words.lower()}" for it in _in_order(largest))
+    return f"{_found(largest)} Tried: {tried}."
 
 
 def show(answer: CommandEstimate, explain: bool = False) -> RenderableType:
     view = estimate.show_footprint(answer, context_lines(answer), explain)
-    return Group(text(largest_line(answer.largest), "bold"), "", view) if answer.largest else view
+    if answer.largest is None:
+        return view
+    trials = [(f"{it.number:,}", it.verdict.words.lower(), mib(it.process_mib)) for it in _in_order(answer.largest)]
+    return Group(text(_found(answer.largest), "bold"), table([">tried", "verdict", ">MiB"], trials), "", view)

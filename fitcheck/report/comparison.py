@@ -35,7 +35,8 @@ def show(comparison: Comparison) -> RenderableType:
         notes("differs ", comparison.changed),
     ]
     if on_null_gpu := sum(run.null_gpu for run in runs):
-        parts.append(notes("null GPU", [f"{on_null_gpu:,} of {len(runs):,} ran with no GPU, and measure nothing"]))
+        which = "it" if len(runs) == 1 else f"{on_null_gpu:,} of {len(runs):,}"
+        parts.append(notes("null GPU", [f"{which} ran with no GPU, so these are not measurements"]))
     if len(runs) == 1:
         return Group(*parts, text(f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}"), *_one_run(runs[0], names))
     shown = runs if len(runs) <= _MOST_ROWS else sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
@@ -91,10 +92,10 @@ def _one_run(run: ComparedRun, names: tuple[str, str]) -> list[RenderableType]:
     counts = {True: ["match"], False: ["differ"], None: []}[run.params_match]
     return [
         "",
-        table(["MiB", *(f">{name}" for name in names), ">error"], rows),
+        table(["MiB", *(f">{name}" for name in names), ">change" if "baseline" in names else ">error"], rows),
         "",
         notes("parameters", counts),
-        notes("miss      ", filter(None, [run.miss])),
+        notes("begins in " if "baseline" in names else "miss      ", filter(None, [run.miss])),
     ]
 
 

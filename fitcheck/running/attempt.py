@@ -109,8 +109,10 @@ def attempt(
 def _runnable(command: list[str], scratch: Path) -> list[str]:
     """A notebook becomes a script. Named alone, it runs on the `python` that is on PATH."""
     words = list(command)
-    if words[0].lower().endswith((".ipynb", ".py")) and not os.access(words[0], os.X_OK):
+    if words[0].lower().endswith((".ipynb", ".py")) and not _names_its_interpreter(Path(words[0])):
         words.insert(0, shutil.which("python") or sys.executable)
+    if Path(words[0]).suffix == ".py":
+        words[0] = str(Path(words[0]).absolute())
     if shutil.which(words[0]) is None:
         raise FitcheckError(f'there is no program "{words[0]}". Activate its environment, or give its path.')
     if is_python(words[0]):
@@ -121,6 +123,10 @@ def _runnable(command: list[str], scratch: Path) -> list[str]:
     if os.sep in words[0]:  # The working folder may be a copy.
         words[0] = str(Path(words[0]).absolute())
     return words
+
+
+def _names_its_interpreter(script: Path) -> bool:
+    return os.access(script, os.X_OK) and script.read_bytes().startswith(b"#!")
 
 
 def is_python(program: str) -> bool:

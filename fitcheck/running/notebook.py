@@ -12,10 +12,12 @@ _INSTALLS = re.compile(
     r"(sudo\s+)?(\S*python\S*\s+-m\s+|\{sys\.executable\}\s+-m\s+|uv\s+)?(pip3?|conda|mamba|apt(-get)?)\b"
 )
 _MAGIC = re.compile(r"(\s*)(?:([\w, ]+?)\s*=\s*(?=!))?(!|%(?=[a-z]))(.*)")
+_HELP = re.compile(r"\?+[\w.]+|[\w.]+\?+")
 _PRELUDE = """\
 import linecache, os, re, subprocess, sys
 sys.path[0] = os.getcwd()
-def _shell(line): subprocess.run(line, shell=True, check=True, executable="bash")
+def _shell(line): subprocess.run(line, shell=True, executable="bash")
+def get_ipython(): return None
 def _expand(line): return re.sub(r"(?<![$])[{]([A-Za-z_][^{}]*)[}]|[$]([A-Za-z_]\\w*)", _value, line)
 def _value(match):
     try: return str(eval(match[1] or match[2], globals()))
@@ -75,7 +77,7 @@ def _is_between_statements(lines: list[str]) -> bool:
 def _statement(line: str) -> str:
     match = _MAGIC.fullmatch(line)
     if match is None:
-        return line
+        return "" if _HELP.fullmatch(line) else line
     indent, target, sign, text = match.groups()
     name, _, argument = text.strip().partition(" ")
     if _INSTALLS.match(text.strip()) or name == "nvidia-smi":

@@ -13,10 +13,12 @@ from fitcheck.spec.errors import FitcheckError
 VARIABLE = "FITCHECK_PROTECTION"
 _MEANS = ("overlay", "landlock", "none")
 _MOST_FILES_COPIED = 200_000
-_NOT_PROTECTED = (
-    "This system offers neither a private overlay nor Landlock. The command runs in a copy of this folder, but nothing "
-    "protects the files outside it, or those over 1 MiB inside it, which the copy links to."
-)
+_NOT_PROTECTED = {
+    "landlock": "This system offers no private overlay. The command runs in a copy of this folder and cannot write "
+    "elsewhere, but the files in /dev/shm and the modes of files are not protected.",
+    "none": "This system offers neither a private overlay nor Landlock. The command runs in a copy of this folder, but "
+    "nothing protects the files outside it, or those over 1 MiB inside it, which the copy links to.",
+}
 
 
 class Protection(NamedTuple):
@@ -26,7 +28,7 @@ class Protection(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        return _NOT_PROTECTED if self.means == "none" else None
+        return _NOT_PROTECTED.get(self.means)
 
     def working_folder(self, scratch: Path) -> Path:
         """Without an overlay, a copy: the command can still write beside its script, and nothing of it stays."""
@@ -41,9 +43,14 @@ class Protection(NamedTuple):
                     f"this system has no overlay, so the command runs in a copy of {here}, which holds more than "
                     f"{_MOST_FILES_COPIED:,} files or the temporary folder. Start it from a smaller folder."
                 )
-        copy = scratch / "folder" / here.name
-        mirror(here, copy)
-        return copy
+        root = scratch / "folder"
+        mirror(here, root / here.relative_to(here.anchor))
+        for parent in here.parents:  # So that ../data is still found.
+            for sibling in parent.iterdir() if os.access(parent, os.R_OK) else ():
+                link = root / sibling.relative_to(here.anchor)
+                if not link.exists():
+                    link.symlink_to(sibling)
+        return root / here.relative_to(here.anchor)
 
 
 def choose(scratch: Path, writable: list[Path]) -> Protection:

@@ -31,6 +31,8 @@ class CardHistory(Spec):
     """alloc, free, reserve or release; the address, size and stream; the index of the site."""
     private_segments: list[tuple[int, int]]
     """The address and size of each segment in a pool of its own, as CUDA graphs have."""
+    foreign_bytes: int
+    """Taken past torch's allocator, and still held at the end."""
     peak_allocated_bytes: int
     peak_reserved_bytes: int
 
@@ -64,6 +66,7 @@ class Report(Spec):
     backward_passes: int
     optimizers: list[int]
     """The steps that each has taken."""
+    idle_parameters: int
     step_seconds: float | None
     cards: list[CardHistory]
     sites: list[Site]

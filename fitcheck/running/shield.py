@@ -124,4 +124,7 @@ if __name__ == "__main__":
     protect = {"overlay": overlay, "landlock": landlock}[means]
     protect(Path(plan["scratch"]), [Path(folder) for folder in plan["writable"]])
     if command:
-        os.execvp(command[0], command)
+        try:
+            os.execvp(command[0], command)
+        except OSError as error:
+            sys.exit(f"cannot start {command[0]}: {error.strerror}")

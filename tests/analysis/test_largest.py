@@ -13,7 +13,11 @@ CAPACITY = 24_000
 
 def answer(need):
     predicted = SimpleNamespace(
-        peak_allocated_mib=need, context_mib=500, process_mib=need + 500, process_high_mib=1.03 * need + 500
+        peak_allocated_mib=need,
+        after_load_allocated_mib=0,
+        context_mib=500,
+        process_mib=need + 500,
+        process_high_mib=1.03 * need + 500,
     )
     verdict = Verdict.FITS if predicted.process_high_mib <= CAPACITY else Verdict.OOM
     return SimpleNamespace(verdict=verdict, predicted=predicted, gpu=SimpleNamespace(capacity_mib=CAPACITY))

@@ -244,6 +244,15 @@ def test_a_command_with_no_optimizer_ends_when_it_exits_and_a_graphs_pool_counts
     assert answer.predicted.peak_reserved_mib == pytest.approx(260, abs=4)
 
 
+ONE_STEP = """
+layer = nn.Linear(512, 512).cuda()
+optimizer = torch.optim.Adam(layer.parameters())
+while not optimizer.state or loss.item() > 1.5:
+    (loss := layer(torch.ones(512, device="cuda")).sum()).backward()
+    optimizer.step()
+"""
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -254,10 +263,19 @@ def test_a_command_with_no_optimizer_ends_when_it_exits_and_a_graphs_pool_counts
             "step = torch.optim.SGD(nn.Linear(2, 2).cuda().parameters()).step\nwhile True: step()",
             "never reached a back",
         ),
+        (ONE_STEP, "ended after one step, perhaps on the value that train.py:"),
         ("torch.ones(1).cuda(); os._exit(0)", "without a report"),
         ("torch.ones(1).cuda().untyped_storage()._share_cuda_()", "needs cudaIpcGetMemHandle"),
     ],
-    ids=["crash", "no GPU use", "no backward pass", "endless steps", "abrupt exit", "missing entry point"],
+    ids=[
+        "crash",
+        "no GPU use",
+        "no backward pass",
+        "endless steps",
+        "early stop",
+        "abrupt exit",
+        "missing entry point",
+    ],
 )
 def test_no_false_verdict(source, cause):
     with pytest.raises(FitcheckError, match=cause) as raised:

@@ -1,12 +1,13 @@
 """`fitcheck run` on scripts that use transformers: hollow checkpoints, Trainer and generation."""
 
 import os
+import sys
 from pathlib import Path
 
 import hub_mock
 import pytest
 import tiny
-from commands import run_script, said
+from commands import run_script, said, script
 from twin import predicted
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -39,6 +40,34 @@ def test_trainer_with_accumulation_a_late_long_row_and_metrics(folder):
     assert answer.predicted.peak_eval_mib == pytest.approx(traced.peak_eval_mib, rel=0.03)
     assert said(answer, "Nothing was uploaded")
     assert sorted(path.name for path in folder.rglob("*")) == ["config.json", "model", "train.py"]
+
+
+def test_a_prediction_after_training_is_counted(folder):
+    source = """
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+    rows = [{"input_ids": [5] * 512, "labels": [5] * 512}] * 1000
+    model = AutoModelForCausalLM.from_pretrained("model", use_cache=False)
+    trainer = Trainer(model, TrainingArguments("out"), train_dataset=rows)
+    trainer.train()
+    trainer.save_model()
+    trainer.predict(rows[:200])
+    """
+    tiny.saved(folder / "model", **WIDE)
+    logits_mib = 200 * 512 * 32000 * 2 / 2**20
+    assert 2 * logits_mib < run_script(source, gpu="a100-80").predicted.peak_eval_mib < 2.2 * logits_mib
+
+
+def test_after_its_training_a_script_starts_no_program(folder, cli):
+    source = """
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+    rows = [{"input_ids": [5] * 8, "labels": [5] * 8}] * 1000
+    Trainer(AutoModelForCausalLM.from_pretrained("model"), TrainingArguments("out"), train_dataset=rows).train()
+    print("saving" + " it")
+    os.system("echo uploading it")
+    """
+    tiny.saved(folder / "model")
+    done = cli("run --verbose --json --", sys.executable, script(source))
+    assert ("saving it" in done.err, "uploading it" in done.err, done.json["run"]["ended"]) == (True, False, "steps")
 
 
 def test_a_catalogue_model_is_spread_over_the_cards_with_no_network():

@@ -14,9 +14,7 @@ import pytest
 from fitcheck.running import process, protection
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a compiler")
-CARELESS = (
-    "rm -r results; mkdir results; echo new > results/new; echo new > best.pt; cat best.pt; echo new > ../outside"
-)
+CARELESS = "rm -r results; mkdir results; echo new > results/new; echo new > best.pt; cat ../outside best.pt; echo new > ../outside"
 
 
 @pytest.fixture
@@ -41,7 +39,7 @@ def test_files_are_unchanged_and_the_command_sees_its_own_changes(means, work, t
         pytest.skip(f"this system offers no {means}")
     before = contents(work.parent)
     done = cli("run -- sh -c", Path(f"{CARELESS}; echo new > '{work.parent}/outside'"))
-    assert "output: new" in done.err
+    assert "output: oldnew" in done.err
     unprotected = {"outside": "new\n"} if means == "none" else {}
     assert contents(work.parent) == before | unprotected
     assert ("nothing protects the files outside" in done.err) == (means == "none")

@@ -24,6 +24,7 @@ def output_of(cells, folder):
         (["%%capture\nif True:\n    !pip install no-such \\\n  package\nprint(1)"], "1\n"),
         (["%pip install no-such", "!python -m pip install no-such", "!uv pip install no-such", "!nvidia-smi"], ""),
         (["name = 'you'\n!echo {name} ${HOME:+here}"], "you here\n"),
+        (["!false\nprint?\nprint(get_ipython())"], "None\n"),
         (["lines = !echo a\nprint(lines)"], "['a']\n"),
         (["%env A=b", "%%bash\npip install no-such\necho $A"], "b\n"),
         (["%%writefile helper.py\nVALUE = 3", "%matplotlib inline\nimport helper\n%time print(helper.VALUE)"], "3\n"),

@@ -101,11 +101,6 @@ class Runner:
             warnings.append("It could not be run to its end, so it needs at least this much, and perhaps far more.")
         elif fatal and verdict is Verdict.FITS:
             verdict = Verdict.TIGHT
-        elif card.predicted.kv_cache_mib and not fatal and not unlimited:
-            verdict = Verdict.FITS
-            assumptions.insert(
-                0, f"vLLM started, and gave the {card.predicted.kv_cache_mib:,.0f} MiB left to its cache."
-            )
         models = found.texts("model")
         answer = CommandEstimate(
             model_id=models[0] if models else shlex.join(command),

@@ -21,6 +21,8 @@ from fitcheck.spec.release import nearest_modelled
 
 _SMALLEST_GROWTH_BYTES = 64 << 10
 """A list of losses grows by one block of 512 bytes a step, and never matters."""
+_ADAM_BYTES = 12
+"""A gradient and two moments in fp32, for each parameter of an optimizer that has not stepped."""
 _SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
 
 
@@ -59,6 +61,9 @@ class Judge:
     def _card(self, name: str, report: Report, card: int, tape: Tape) -> Judged:
         conf, history, capacity = _allocator_settings(report), report.cards[card], self.gpu.capacity_mib * MIB
         margins, growth = self._margins(report), growth_of(tape)
+        serves = "vllm" in report.versions and not report.steps and not report.failures
+        if not serves:
+            margins = margins._replace(outside_bytes=margins.outside_bytes + history.foreign_bytes)
         limit = float("inf") if self.unlimited or report.failures else capacity - margins.outside_bytes
         # What a replay cannot see, such as blocks that wait for another stream, is added as the allocator had it.
         same_run = replay(tape, conf, limit)
@@ -66,6 +71,9 @@ class Judge:
         judged = verdict.judge(tape, conf, capacity, margins._replace(outside_bytes=margins.outside_bytes + unseen))
         judged = judged._replace(reserved_bytes=judged.reserved_bytes + unseen)
         predicted = predict(tape, judged, margins.outside_bytes, report.step_seconds)
+        if serves:
+            _add_cache(predicted, history.foreign_bytes / MIB, self.gpu.capacity_mib)
+            judged = judged._replace(verdict=Verdict.FITS if not self.unlimited else judged.verdict)
         if not report.failures:
             predicted.peak_allocated_mib = history.peak_allocated_bytes / MIB
         if not_run := self._not_run_mib(report, predicted, growth):
@@ -78,7 +86,11 @@ class Judge:
         """What later steps could add. A batch that was never read is taken to need what it would in training."""
         forward = predicted.peak_forward_mib - predicted.after_load_allocated_mib - predicted.optimizer_state_mib
         larger_batch = max(0, (report.unread or 1) - 1) * max(0, forward)
-        return self.planned_steps * sum(it.mib_per_step for it in growth) + larger_batch
+        return (
+            self.planned_steps * sum(it.mib_per_step for it in growth)
+            + larger_batch
+            + _ADAM_BYTES * report.idle_parameters / MIB
+        )
 
     def _margins(self, report: Report) -> verdict.Margins:
         if report.context_bytes is not None:  # A real card leaves no doubt.
@@ -94,6 +106,16 @@ class Judge:
         return verdict.Margins(
             self.gpu.context * MIB + nccl, self.gpu.context_doubt_mib * MIB + nccl_doubt, against, in_favour
         )
+
+
+def _add_cache(predicted: Prediction, mapped_mib: float, capacity_mib: int) -> None:
+    """vLLM sizes its cache to what is left, so it fits if it starts. From 0.35 it maps that past torch's allocator."""
+    added = min(mapped_mib, max(0, capacity_mib - predicted.process_mib))
+    predicted.kv_cache_mib = added or predicted.kv_cache_mib
+    predicted.activation_mib += added
+    predicted.total_mib = predicted.process_mib = predicted.process_mib + added
+    predicted.process_low_mib += added
+    predicted.process_high_mib = max(predicted.process_mib, min(predicted.process_high_mib + added, capacity_mib))
 
 
 def _allocator_settings(report: Report) -> AllocConf:

@@ -15,7 +15,7 @@ def fatal_failure(found: Attempt) -> Failure | None:
     for report in found.reports:
         if report.failures:
             last = report.failures[-1]
-            recovered = report.steps > last.step and (found.ended == "steps" or found.exit_code == 0)
+            recovered = report.steps > last.step and not has_crashed(found)
             if not recovered and found.ended != "ready":
                 return report.failures[0] if report.steps == report.failures[0].step else last
     return None
@@ -42,12 +42,13 @@ def refuse_without_verdict(found: Attempt, settings: CommandSettings) -> None:
         )
     for report in users:
         _refuse_unfinished_training(found, report)
+        _refuse_early_stop(found, report, settings)
 
 
 def has_crashed(found: Attempt) -> bool:
     """A shell can hide the failure of the process that used the card, as `python train.py | tee log` does."""
     started = {event.pid for event in found.of_kind("started")}
-    return found.ended == "exit" and bool(found.exit_code or any(it.pid in started for it in found.of_kind("crash")))
+    return bool(found.ended == "exit" and found.exit_code) or any(it.pid in started for it in found.of_kind("crash"))
 
 
 def _is_excused(found: Attempt, settings: CommandSettings) -> bool:
@@ -72,6 +73,17 @@ def _refuse_unfinished_training(found: Attempt, report: Report) -> None:
         missing = "took an optimizer step" if report.backward_passes else "reached a backward pass"
         cause = f"the command made an optimizer but never {missing}, so its peak is unknown."
         raise _with_output(found, f"{cause} Check that it has data, and that it does not skip its steps.")
+
+
+def _refuse_early_stop(found: Attempt, report: Report, settings: CommandSettings) -> None:
+    """The optimizer's state and the activations are first alive together in the second step."""
+    lines = [read.line for read in report.reads if not read.line.startswith(tuple(report.versions))]
+    if found.ended == "exit" and report.steps == 1 < settings.steps and any(report.optimizers) and lines:
+        raise _with_output(
+            found,
+            f"the command ended after one step, perhaps on the value that {lines[0]} read: the null GPU gives 1 for a "
+            "loss. A second step needs more. Switch off its early stopping, or add --steps 1 if one step is all.",
+        )
 
 
 def _crash(found: Attempt) -> CommandFailed:

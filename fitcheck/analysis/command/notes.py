@@ -29,14 +29,16 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
         )
     if report.unread is not None:
         larger = f", with batches up to {report.unread:,.1f} times as costly; see the band" if report.unread > 1 else ""
-        lines.append(f"It has a data loader that it never came to{larger}.")
+        lines.append(f"It has data that it never came to{larger}.")
     if failures.has_crashed(found) and not fatal:
         cause = failures.cause_of_crash(found)
         lines.append(f"After fitcheck had cut its {found.texts('cut')[-1]} short, it failed with {cause}.")
     if not report.steps and not any(site.in_model for site in report.sites) and found.ended == "exit":
         lines.append("It ran no model and took no step, so this is only what it had allocated when it ended.")
     if 0 in report.optimizers:
-        lines.append(f"One of its optimizers had not stepped after {report.steps} steps; its state is not counted.")
+        lines.append(
+            f"One of its optimizers had not stepped after {report.steps} steps; the band allows for its state."
+        )
     if report.missing:
         lines.append(f"The null GPU lacks {', '.join(report.missing)}. The command went on without; a card may differ.")
     if _shared_a_card(found):
@@ -75,13 +77,18 @@ def assumptions(found: Attempt, card: Judged, gpu: Gpu) -> list[str]:
         lines.append("No GPU was involved: this is torch's own allocator on the null GPU. Nothing else uses the card.")
     if on_null_gpu and gpu.context_mib is None:
         lines.append(caveats.derived_context(gpu))
+    foreign_mib = max(history.foreign_bytes for history in report.cards) / MIB
+    if card.predicted.kv_cache_mib:
+        lines.append(f"vLLM started, and its cache takes the {card.predicted.kv_cache_mib:,.0f} MiB that were left.")
+    elif foreign_mib:
+        lines.append(f"The overhead includes {foreign_mib:,.0f} MiB that libraries took past torch's allocator.")
     if found.of_kind("hollow"):
         lines.append("The weights were hollow: their names, shapes and dtypes, with no values.")
     lines += [f"Of the training data, {_seen(data)} seen, and the largest was fed." for data in report.data]
     if report.steps and not report.data:
         lines.append("No data loader was looked through, so later batches are taken to be no larger than these.")
-    if found.ended == "steps":
-        lines.append("What the command does after its training was not run.")
+    if found.ended == "steps" and "training" not in found.texts("cut"):
+        lines.append("What the command does after its training may not have run.")
     if report.steps and not card.predicted.peak_eval_mib and found.ended == "steps":
         lines.append("No evaluation was reached, so none is counted.")
     if on_null_gpu and report.world_size > 1:

@@ -26,6 +26,8 @@ size_t free_bytes(int device) {
     return taken < card.capacity ? card.capacity - taken : 0;
 }
 
+size_t null_used_bytes(int device) { return used[device]; }
+
 static bool charge(int device, size_t bytes) {
     pthread_mutex_lock(&lock);
     bool granted = card.unlimited || bytes <= free_bytes(device);

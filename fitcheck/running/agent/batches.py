@@ -1,7 +1,9 @@
 """Looks through a data loader for its largest batches, without disturbing it."""
 
 import math
+import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,19 +18,23 @@ class Size(NamedTuple):
 
     elements: int
     length: int
+    parts: tuple[tuple[str, int], ...] = ()
+    """The elements and the length of each tensor, since a large image must not hide a long caption."""
 
     def covers(self, other: "Size") -> bool:
-        return self.elements >= other.elements and self.length >= other.length
+        own = dict(self.parts)
+        return all(own.get(name, 0) >= measure for name, measure in other.parts)
 
 
 NOTHING = Size(0, 0)
+_MOST_LARGEST = 4
 _DEEPEST = 6
 
 
 @dataclass
 class Survey:
     largest: list[Any] = field(default_factory=list)
-    """The batch with the most elements, then the longest if that is another."""
+    """The batch with the most elements, then those that are larger in some other measure."""
     seen: int = 0
     samples: int = 0
     total: int | None = None
@@ -39,16 +45,16 @@ class Survey:
 
 def survey(loader: DataLoader, seconds: float) -> Survey:
     found, deadline = Survey(), time.monotonic() + seconds
-    fullest = longest = None
+    records: dict[str, tuple[int, Size, Any]] = {}
+    lengths = set()
     try:
         for batch in _all_batches(loader, found):
             size = size_of(batch)
             found.seen += 1
-            found.sizes_vary |= fullest is not None and size.length != fullest[0].length
-            if fullest is None or size > fullest[0]:
-                fullest = (size, batch)
-            if longest is None or size[::-1] > longest[0][::-1]:
-                longest = (size, batch)
+            lengths.add(tuple(part for part in size.parts if part[0].endswith("length")))
+            for name, measure in size.parts:
+                if name not in records or (measure, size) > records[name][:2]:
+                    records[name] = (measure, size, batch)
             if time.monotonic() > deadline:
                 break
         else:
@@ -56,10 +62,14 @@ def survey(loader: DataLoader, seconds: float) -> Survey:
             found.total = found.total if found.complete else None
     except Exception as error:  # A data set may work only in the loader's own workers.
         found.failure = f"{type(error).__name__}: {error}"[:200]
-    if fullest and fullest[0] == NOTHING:
+    found.sizes_vary = len(lengths) > 1
+    if found.seen and not records:
         found.failure = "its batches hold no tensor, text or list whose size could be told"
-    elif fullest and longest:
-        found.largest = [fullest[1]] if fullest[0].covers(longest[0]) else [fullest[1], longest[1]]
+    kept: list[Size] = []
+    for _, size, batch in sorted(records.values(), key=lambda record: record[1], reverse=True):
+        if len(kept) < _MOST_LARGEST and not any(other.covers(size) for other in kept):
+            kept.append(size)
+            found.largest.append(batch)
     return found
 
 
@@ -95,9 +105,16 @@ def _is_one_ranks_share(loader: DataLoader, samples: int) -> bool:
 
 
 def size_of(batch: Any) -> Size:
-    shapes = list(shapes_of(batch).values())
-    elements = sum(math.prod(shape) for shape in shapes)
-    return Size(elements, max((math.prod(shape[1:]) for shape in shapes), default=0))
+    """The rows of a batch that is a list of samples count together."""
+    elements: Counter[str] = Counter()
+    lengths: Counter[str] = Counter()
+    for name, shape in shapes_of(batch).items():
+        name = re.sub(r"^\d+\.", "", name)
+        elements[name] += math.prod(shape)
+        lengths[name] = max(lengths[name], math.prod(shape[1:]))
+    parts = [(f"{name} elements", count) for name, count in elements.items()]
+    parts += [(f"{name} length", length) for name, length in lengths.items()]
+    return Size(sum(elements.values()), max(lengths.values(), default=0), tuple(parts))
 
 
 def shapes_of(value: Any, name: str = "") -> dict[str, list[int]]:

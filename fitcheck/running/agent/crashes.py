@@ -12,8 +12,12 @@ from .patches import around
 
 
 def watch() -> None:
-    atexit.register(lambda: _tell(getattr(sys, "last_value", None)))
+    atexit.register(tell_of_last)
     after_import("multiprocessing.process", _adapt_multiprocessing)
+
+
+def tell_of_last() -> None:
+    _tell(getattr(sys, "last_value", None))
 
 
 def _adapt_multiprocessing(module: Any) -> None:
@@ -30,6 +34,7 @@ def _adapt_multiprocessing(module: Any) -> None:
 
 def _tell(error: BaseException | None) -> None:
     if error is not None:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if OWN_FOLDER not in frame.filename]
+        own = (OWN_FOLDER, str(channel.folder() / "notebook.py"))
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(own)]
         places = [(frame.filename, frame.lineno, frame.line) for frame in frames]
         channel.tell("crash", "".join(traceback.format_exception_only(type(error), error)).strip(), frames=places)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...nullgpu import calls, device, paths
+from ...nullgpu import calls, device, library, paths
+from . import channel
 from .patches import around
 
 _ACTIONS = {
@@ -129,12 +130,20 @@ def condensed() -> dict[str, Any]:
             {
                 "events": _events[card],
                 "private_segments": [(it["address"], it["total_size"]) for it in private],
+                "foreign_bytes": _foreign_bytes(card),
                 "peak_allocated_bytes": _peaks[card, "allocated_bytes"],
                 "peak_reserved_bytes": _peaks[card, "reserved_bytes"],
             }
         )
     shapes = [(*key, *found) for key, found in list(device.shapes.items())]
     return {"cards": cards, "sites": list(_sites), "shapes": shapes}
+
+
+def _foreign_bytes(card: int) -> int:
+    """What libraries have taken past torch's allocator. On a real card that is part of the context."""
+    if not channel.settings().on_null_gpu:
+        return 0
+    return library.used_bytes(card) - int(torch._C._cuda_memoryStats(card)["reserved_bytes"]["all"]["current"])
 
 
 def site_of_caller() -> Site:

@@ -37,6 +37,7 @@ class _Source:
     given: list[batches.Size] = field(default_factory=list)
     """The sizes that it has given since the optimizer's state appeared."""
     turn: int = 0
+    most: batches.Size = batches.NOTHING
 
 
 @dataclass
@@ -115,7 +116,8 @@ def _for_training(fetch: Any, iterator: Any, source: _Source) -> Any:
     if source.trains and steps.done():
         batch = _largest_in_place_of(batch, _surveyed(iterator.fitcheck_loader).largest, source)
     size = batches.size_of(batch)
-    if size > _state.largest and (source.trains or not steps.backward_passes()):
+    source.most = max(source.most, size)
+    if size > _state.largest and (source.trains or iterator._num_yielded <= steps.wanted()):
         _state.largest, _state.largest_shapes = size, batches.shapes_of(batch)
     return batch
 
@@ -166,10 +168,16 @@ def summary(was_stopped: bool) -> dict[str, Any]:
 
 
 def _unread() -> float | None:
-    """How many times training's largest batch is that of the loaders that were never read. None if there are none."""
-    trained = _state.largest
-    unread = [loader for loader in list(_state.loaders) if _source_of(loader).backward_passes is None]
-    if _state.managed or not unread or not trained.elements:
+    """How many times as costly as training's largest batch are those that it never came to. None if there are none.
+
+    They are in loaders that were never read, or were all read before training began, as by `list(loader)`.
+    """
+    trained, sources = _state.largest, list(_state.sources.values())
+    if _state.managed or not trained.elements:
         return None
+    unread = [loader for loader in list(_state.loaders) if _source_of(loader).backward_passes is None]
     sizes = [batches.size_of(batch) for loader in unread for batch in _surveyed(loader).largest]
-    return max((size.elements / trained.elements * max(1, size.length / trained.length) for size in sizes), default=1)
+    if not any(source.trains for source in sources):
+        sizes += [source.most for source in sources if not trained.covers(source.most)]
+    costs = (size.elements / trained.elements * max(1, size.length / trained.length) for size in sizes)
+    return max(costs, default=1 if unread else None)

@@ -14,7 +14,7 @@ import torch
 
 from ...nullgpu import library, reads
 from ...nullgpu.attach import attach, compiled_for
-from . import channel, history, launchers, loaders, outputs, steps, tensors
+from . import channel, crashes, history, launchers, loaders, outputs, steps, tensors
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl", "deepspeed", "diffusers", "vllm")
 _TOOLS = ("liger_kernel", "unsloth", "axolotl", "llamafactory", "swift", "lightning", "sentence_transformers")
@@ -46,9 +46,16 @@ def _start_recording() -> None:
     history.record()
     torch._C._cuda_attach_out_of_memory_observer(_ran_out)
     channel.tell("started")
-    atexit.register(report, "exit")
-    multiprocessing.util.Finalize(None, report, ("exit",), exitpriority=0)  # Its children skip atexit.
+    atexit.register(_at_exit)
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)  # Its children skip atexit.
     threading.Thread(target=_wait_for_stop, daemon=True).start()
+
+
+def _at_exit() -> None:
+    if steps.is_cut() and _recording_pid == os.getpid():
+        crashes.tell_of_last()
+        stop("steps")
+    report("exit")
 
 
 def _ran_out(device: int, requested_bytes: int, *_: int) -> None:
@@ -100,6 +107,7 @@ def report(why: str) -> None:
             "steps": steps.done(),
             "backward_passes": steps.backward_passes(),
             "optimizers": steps.optimizer_counts(),
+            "idle_parameters": steps.idle_parameters(),
             "step_seconds": None if channel.settings().on_null_gpu else steps.last_step_seconds(),
             "marks": steps.marks(),
             "failures": _failures,

@@ -4,7 +4,6 @@ An optimizer's step counts once for each run of backward passes before it. So ac
 do DeepSpeed's sub-groups, while a step that a gradient scaler skips counts as none.
 """
 
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,14 +17,13 @@ import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ...nullgpu.calls import uncompiled
-from . import channel, history
+from . import afterwards, channel, history
 from .patches import around
 
 _PATIENCE_STEPS = 10
 """How many more steps one optimizer may take while another, such as a GAN's generator, has yet to take its own."""
 _MOST_STEPS_WITHOUT_BACKWARD = 200
 """Older DeepSpeed steps once for each sub-group as it starts. Past this, the loop is not going to train."""
-_SECONDS_AFTER_CUT = 120
 
 
 @dataclass
@@ -47,6 +45,7 @@ class _State:
     """The position on each card, the phase that begins there, and the user's line that began it."""
     step_times: list[float] = field(default_factory=list)
     least_steps: int = 0
+    is_cut: bool = False
     steps_without_backward: int = 0
     when_enough: Callable[[], None] = lambda: None
 
@@ -149,12 +148,16 @@ def stop() -> None:
 
 
 def cut_short(what: str) -> None:
-    """An epoch, an evaluation or training is ended early. What the command does next may fail, or take hours."""
+    """An epoch, an evaluation or training is ended early. What the command does next may fail."""
     channel.tell("cut", what)
-    if done() >= wanted():
-        timer = threading.Timer(_SECONDS_AFTER_CUT, stop)
-        timer.daemon = True
-        timer.start()
+    if what != "evaluation" and not _state.is_cut:
+        _state.is_cut = True
+        afterwards.limit(stop)
+
+
+def is_cut() -> bool:
+    """Whether training was ended early, and the command let go on."""
+    return _state.is_cut
 
 
 def wanted() -> int:
@@ -200,6 +203,12 @@ def marks() -> list[tuple[list[int], str, str]]:
 
 def optimizers() -> list[Optimizer]:
     return list(_state.counts)
+
+
+def idle_parameters() -> int:
+    """How many are in optimizers that have yet to step."""
+    idle = (optimizer for optimizer, count in _state.counts.items() if not count.steps)
+    return sum(it.numel() for optimizer in idle for group in optimizer.param_groups for it in group["params"])
 
 
 def optimizer_counts() -> list[int]:

@@ -31,26 +31,25 @@ def adapt(module: Any) -> None:
         loaders.leave_evaluation_to_trainer()
         trainer.add_callback(_callback(module.TrainerCallback, trainer))
         around(trainer, "evaluate")(lambda evaluate, *args, **kwargs: _evaluate(trainer, evaluate, args, kwargs))
+        around(trainer, "predict")(lambda predict, *args, **kwargs: _predict(trainer, predict, args, kwargs))
         if channel.settings().on_null_gpu:
             _skip_middle_batches(trainer)
 
 
 def _callback(base: Any, trainer: Any) -> Any:
     class Fitcheck(base):
-        evaluated = False
-
         def on_train_begin(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
             channel.tell("planned steps", count=int(state.max_steps))
 
         def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
-            """Without a schedule of evaluations, training ends here, in case the script evaluates after it."""
-            is_due = steps.done() >= steps.wanted() and not self.evaluated and trainer.eval_dataset is not None
-            is_scheduled = getattr(arguments, "eval_strategy", None) != "no"
-            control.should_evaluate = is_due and is_scheduled
-            self.evaluated |= is_due
-            if is_due and not is_scheduled:
+            """Training ends here, after any evaluation that is scheduled, so that what the script does next is seen."""
+            is_over = steps.done() >= steps.wanted()
+            is_scheduled = getattr(arguments, "eval_strategy", "no") != "no" and trainer.eval_dataset is not None
+            control.should_evaluate = is_over and is_scheduled
+            if is_over:
                 steps.cut_short("training")
-                control.should_training_stop = True
+                control.should_training_stop, control.should_save = True, False
+                arguments.load_best_model_at_end = False
 
     return Fitcheck()
 
@@ -67,6 +66,14 @@ def _skip_middle_batches(trainer: Any) -> None:
         loss = run(*args, **kwargs)
         losses[:] = [] if is_last else [*losses, loss.detach()]
         return loss
+
+
+def _predict(trainer: Any, predict: Any, args: Any, kwargs: Any) -> Any:
+    """After training, the run ends with it. Before, the script may need what it gives, so it runs whole."""
+    if steps.done() < steps.wanted():
+        return predict(*args, **kwargs)
+    _evaluate(trainer, predict, args, kwargs)
+    return steps.stop()
 
 
 def _evaluate(trainer: Any, evaluate: Any, args: Any, kwargs: Any) -> Mapping[str, float]:
@@ -101,15 +108,13 @@ def _evaluate(trainer: Any, evaluate: Any, args: Any, kwargs: Any) -> Mapping[st
         around(owner, wrapper.__name__)(wrapper)
     try:
         with steps.evaluation(), loaders.repeating_the_largest():
-            return _AnyMetrics(evaluate(*args, **kwargs) or {})
+            evaluate(*args, **kwargs)
     except _EnoughEvaluated:
-        if steps.done() >= steps.wanted() and trainer.control.should_training_stop:
-            steps.stop()
         trainer.control.should_evaluate = False
-        return _AnyMetrics(eval_loss=1.0)
     finally:
         for (owner, wrapper), original in zip(patched, originals, strict=True):
             setattr(owner, wrapper.__name__, original)
+    return _AnyMetrics(eval_loss=1.0)
 
 
 def _batches_kept_on_card(trainer: Any, loader: Any, loss_only: bool | None) -> int:
