@@ -24,7 +24,7 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.cli.main import run
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import null_gpu_folder, library_versions
+from fitcheck.sources.places import library_versions, null_gpu_folder
 
 SETS = ("t4-lora", "t4-qlora")
 FIGURES = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}

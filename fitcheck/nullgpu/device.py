@@ -141,7 +141,7 @@ def _nonzero(call: Call) -> Tensor:
 
 
 def _unique(call: Call) -> Any:
-    """The kernel would read its count from the device."""
+    """The kernel would read its count from the device. Unknown values are all different, which is the largest case."""
     source = call.args[0]
     kind = values.kind_of(source)
     reads.note(kind, decides_sizes=True)
@@ -152,6 +152,8 @@ def _unique(call: Call) -> Any:
         return result
 
     args, kwargs = call.converted(values.value_of, "cpu")
+    if kind is Kind.HOLLOW:
+        args = (torch.arange(source.numel(), device="cpu").to(source.dtype).view(source.shape), *args[1:])
     return tree_map_only(Tensor, on_device, call.operator.op(*args, **kwargs))
 
 

@@ -108,13 +108,18 @@ def attempt(
 
 def _runnable(command: list[str], scratch: Path) -> list[str]:
     """A notebook becomes a script. Named alone, it runs on the `python` that is on PATH."""
+    if len(command) > 1 and re.match(r"[A-Za-z_]\w*=", command[0]):
+        return ["env", command[0], *_runnable(command[1:], scratch)]
     words = list(command)
     if words[0].lower().endswith((".ipynb", ".py")) and not _names_its_interpreter(Path(words[0])):
         words.insert(0, shutil.which("python") or sys.executable)
     if Path(words[0]).suffix == ".py":
         words[0] = str(Path(words[0]).absolute())
     if shutil.which(words[0]) is None:
-        raise FitcheckError(f'there is no program "{words[0]}". Activate its environment, or give its path.')
+        fix = (
+            "Leave out the quotes, or use sh -c." if " " in words[0] else "Activate its environment, or give its path."
+        )
+        raise FitcheckError(f'there is no program "{words[0]}". {fix}')
     if is_python(words[0]):
         for position, word in enumerate(words[:2]):
             if word.lower().endswith(".ipynb"):

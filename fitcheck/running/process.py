@@ -2,10 +2,14 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from fitcheck.running.agent import channel
+
+_POLL_SECONDS, _MOST_ROUNDS = 0.02, 500
+"""A process that has become another user's cannot be killed, and must not be waited for for ever."""
 
 
 def is_alive(pid: int) -> bool:
@@ -25,10 +29,14 @@ def kill_tree(leader: int, scratch: Path) -> None:
     Until none is left, since a process may fork while the others are being killed.
     """
     marker = f"{channel.VARIABLE}={scratch}\0".encode()
-    while members := _members(leader, marker):
+    for _ in range(_MOST_ROUNDS):
+        members = _members(leader, marker)
+        if not members:
+            return
         for pid in members:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
 
 
 def _members(leader: int, marker: bytes) -> set[int]:
@@ -36,10 +44,9 @@ def _members(leader: int, marker: bytes) -> set[int]:
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # It has ended, or is another user's.
             state, parent, _, session = _status(folder)[:4]
-            environment = (folder / "environ").read_bytes()
             if state != "Z":
                 parents[int(folder.name)] = int(parent)
-                if int(session) == leader or marker in environment:
+                if int(session) == leader or marker in (folder / "environ").read_bytes():
                     members.add(int(folder.name))
     while children := {pid for pid, parent in parents.items() if parent in members} - members:
         members |= children

@@ -1,13 +1,28 @@
 """What the agents write, as fitcheck reads it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fitcheck.nullgpu.stated_reads import Read
 from fitcheck.spec.base import Spec
 
 
 class Event(Spec):
-    kind: str
+    kind: Literal[
+        "started",
+        "progress",
+        "model",
+        "hollow",
+        "assumption",
+        "warning",
+        "refusal",
+        "crash",
+        "cut",
+        "stages",
+        "planned steps",
+        "one process",
+        "ready",
+        "report",
+    ]
     pid: int
     text: str = ""
     path: str = ""

@@ -89,3 +89,20 @@ def test_another_python_with_no_fitcheck_and_a_sitecustomize_of_its_own(folder):
     torch.empty(int(os.environ["SIZE"]) * MIB, dtype=torch.uint8, device="cuda")
     """
     assert fitcheck.run(["theirs/bin/python", script(source)], gpu="t4").predicted.peak_allocated_mib == 30
+
+
+def test_each_stage_of_a_deepspeed_pipeline_has_a_figure():
+    source = """
+    import itertools, deepspeed
+    from deepspeed.pipe import PipelineModule
+    deepspeed.init_distributed()
+    layers = [nn.Linear(64, 4096), nn.Linear(4096, 16384)]
+    model = PipelineModule(layers, 2, loss_fn=lambda outputs, _: outputs.sum(), partition_method="uniform")
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2, "optimizer": {"type": "Adam"}}
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    while True:
+        engine.train_batch(itertools.repeat((torch.ones(4, 64), torch.ones(4))))
+    """
+    answer = fitcheck.run([BIN / "deepspeed", "--num_gpus", "4", script(source)], gpu="a100-80", timeout=200)
+    assert [card.name for card in answer.by_card] == ["rank 0", "rank 2"]
+    assert answer.predicted.optimizer_state_mib == pytest.approx(512, abs=1)

@@ -14,7 +14,7 @@ import pytest
 from fitcheck.running import process, protection
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a compiler")
-CARELESS = "rm -r results; mkdir results; echo new > results/new; echo new > best.pt; cat ../outside best.pt; echo new > ../outside"
+CARELESS = "rm -r results; mkdir results; echo new | tee results/new > best.pt; cat ../outside best.pt"
 
 
 @pytest.fixture
@@ -103,6 +103,7 @@ def test_another_system(cli, monkeypatch):
     [
         ("run", "no command is given"),
         ("run -- no-such-program", 'no program "no-such-program"'),
+        ("run -- CODE=4 false", "exit code 1"),
         ("run -- false", "exit code 1"),
         ("run --gpu mi300x -- true", "only as NVIDIA's"),
         ("run --largest 1..8 -- true", "needs {}"),

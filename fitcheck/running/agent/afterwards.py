@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...nullgpu import paths
+from . import channel
 
 _SECONDS = 120
 _HARMLESS_HOSTS = ("localhost", "127.0.0.1", "::1", "huggingface.co", ".hf.co")
@@ -32,7 +33,12 @@ def limit(stop: Callable[[], None]) -> None:
             stop()
 
     sys.addaudithook(audit)
-    timer = threading.Timer(_SECONDS, stop)
+
+    def time_is_up() -> None:
+        channel.warn(f"What follows its training was stopped after {_SECONDS} s, and may need more than was seen.")
+        stop()
+
+    timer = threading.Timer(_SECONDS, time_is_up)
     timer.daemon = True
     timer.start()
 

@@ -1,4 +1,4 @@
-"""Looks through a data loader for its largest batches, without disturbing it."""
+"""Looks through a data loader for its largest batches, with an iterator of its own."""
 
 import math
 import re

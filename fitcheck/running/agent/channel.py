@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -11,6 +13,7 @@ IMPLIED_RANK = "FITCHECK_IMPLIED_RANK"
 """Set where fitcheck gave a plain script the variables of a launcher."""
 STAGE = "FITCHECK_STAGE"
 """Set in the processes of a pipeline's later stages."""
+_POLL_SECONDS = 0.05
 SETTINGS, EVENTS, STOP = "settings.json", "events.jsonl", "stop"
 
 
@@ -45,6 +48,14 @@ def tell(kind: str, text: str = "", **fields: Any) -> None:
     line = json.dumps({"kind": kind, "pid": os.getpid(), "text": text, **fields}) + "\n"
     with (folder() / EVENTS).open("ab", buffering=0) as events:
         events.write(line.encode())
+
+
+def wait(until: Callable[[], bool] = lambda: False) -> None:
+    """By default, to be killed. If `fitcheck run` itself has been killed, this process ends too."""
+    while not until():
+        if not Path("/proc", str(settings().parent)).exists():
+            os._exit(2)
+        time.sleep(_POLL_SECONDS)
 
 
 def assume(text: str) -> None:

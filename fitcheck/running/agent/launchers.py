@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ...nullgpu import cluster, library
 from . import channel
-from .patches import around
+from .patches import around, replace
 
 _largest_world = 1
 
@@ -31,7 +31,7 @@ def adapt_torchrun(api: Any) -> None:
             sys.exit(code)
         return {0: None}
 
-    api.launch_agent = launch_agent
+    replace(api, "launch_agent", launch_agent)
 
 
 def _variables(ranks: int, on_node: int) -> dict[str, str]:
@@ -57,11 +57,16 @@ def adapt_deepspeed(runner: Any) -> None:
         on_node = asked.num_gpus if asked.num_gpus > 0 else len(listed) or max(hosts.values(), default=0)
         on_node = on_node or torch.cuda.device_count()
         nodes = asked.num_nodes if asked.num_nodes > 0 else len(hosts) or 1
-        command = [] if asked.no_python else [sys.executable, "-u", *["-m"] * asked.module]
-        command += [asked.user_script, *["--local_rank=0"] * (not asked.no_local_rank), *asked.user_args]
+        command = [asked.user_script, *asked.user_args]
+        if not asked.no_local_rank:
+            command.insert(1, "--local_rank=0")
+        if asked.module:
+            command.insert(0, "-m")
+        if not asked.no_python:
+            command.insert(0, sys.executable)
         sys.exit(subprocess.call(command, env={**os.environ, **_variables(nodes * on_node, on_node)}))
 
-    runner.main = main
+    replace(runner, "main", main)
 
 
 def adapt_torch() -> None:

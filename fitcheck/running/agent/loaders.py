@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...nullgpu.calls import uncompiled
@@ -112,7 +112,12 @@ def _for_training(fetch: Any, iterator: Any, source: _Source) -> Any:
         _state.epoch_cut = True
         steps.cut_short("epoch")
         raise StopIteration
-    batch = fetch(iterator)
+    try:
+        batch = fetch(iterator)
+    except StopIteration:
+        if not _was_drained(iterator.fitcheck_loader, source) or has_enough:
+            raise
+        batch = None
     if source.trains and steps.done():
         batch = _largest_in_place_of(batch, _surveyed(iterator.fitcheck_loader).largest, source)
     size = batches.size_of(batch)
@@ -120,6 +125,11 @@ def _for_training(fetch: Any, iterator: Any, source: _Source) -> Any:
     if size > _state.largest and (source.trains or iterator._num_yielded <= steps.wanted()):
         _state.largest, _state.largest_shapes = size, batches.shapes_of(batch)
     return batch
+
+
+def _was_drained(loader: DataLoader, source: _Source) -> bool:
+    """A stream may be readable only once, and then looking through it has used it up."""
+    return isinstance(loader.dataset, IterableDataset) and source.survey is not None and bool(source.survey.largest)
 
 
 def _surveyed(loader: DataLoader) -> batches.Survey:

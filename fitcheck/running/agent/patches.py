@@ -6,10 +6,16 @@ from functools import wraps
 from typing import Any
 
 
+def replace(owner: Any, name: str, value: Any) -> None:
+    """A name that has moved is an AttributeError, which ends the run. Setting it anyway would change nothing."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """The decorated function takes the original, then the original's arguments."""
 
-    def replace(wrapper: Callable[..., Any]) -> None:
+    def install(wrapper: Callable[..., Any]) -> None:
         is_classmethod = isinstance(inspect.getattr_static(owner, name), classmethod)
         original = getattr(owner, name).__func__ if is_classmethod else getattr(owner, name)
 
@@ -19,4 +25,4 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
         setattr(owner, name, classmethod(patched) if is_classmethod else patched)
 
-    return replace
+    return install

@@ -6,7 +6,6 @@ Activations pass between them hollow. What describes those activations, in integ
 import os
 import subprocess
 import sys
-import time
 from collections import Counter
 from typing import Any
 
@@ -17,7 +16,6 @@ from ...nullgpu import collectives, values
 from . import channel
 from .patches import around
 
-_POLL_SECONDS = 0.01
 _messages: Counter[tuple[int, int]] = Counter()
 _environment = dict(os.environ)
 _folder = os.getcwd()  # noqa: PTH109
@@ -64,6 +62,5 @@ def _send(tensor: torch.Tensor, receiver: int) -> None:
 
 def _receive(tensor: torch.Tensor, sender: int) -> torch.Tensor:
     path = _next_file(sender, dist.get_rank())
-    while not path.exists():
-        time.sleep(_POLL_SECONDS)
+    channel.wait(until=path.exists)
     return torch.frombuffer(bytearray(path.read_bytes()), dtype=tensor.dtype).view(tensor.shape)

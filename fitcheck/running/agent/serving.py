@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,7 @@ def adapt_uvicorn(module: Any) -> None:
             await main_loop(server)
             return
         channel.tell("ready")
-        while Path("/proc", str(channel.settings().parent)).exists():
-            time.sleep(1)
+        channel.wait()
 
     module.Server.main_loop = wait_to_be_stopped
 

@@ -6,8 +6,6 @@ import multiprocessing.util
 import os
 import sys
 import threading
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "tr
 _TOOLS = ("liger_kernel", "unsloth", "axolotl", "llamafactory", "swift", "lightning", "sentence_transformers")
 _MOST_FAILURES = 20
 """A command that catches its out-of-memory errors and tries again would never end."""
-_POLL_SECONDS = 0.1
 
 _reporting = threading.Lock()
 _failures: list[dict[str, Any]] = []
@@ -75,20 +72,14 @@ def _ran_out(device: int, requested_bytes: int, *_: int) -> None:
 
 
 def _wait_for_stop() -> None:
-    parent = Path("/proc", str(channel.settings().parent))
-    while not (channel.folder() / channel.STOP).exists():
-        if not parent.exists():
-            os._exit(2)
-        time.sleep(_POLL_SECONDS)
+    channel.wait(until=(channel.folder() / channel.STOP).exists)
     report("stopped")
 
 
 def stop(why: str) -> None:
     """Report, and wait to be killed. After an exit, a launcher or a shell would go on to its next line."""
     report(why)
-    while Path("/proc", str(channel.settings().parent)).exists():
-        time.sleep(_POLL_SECONDS)
-    os._exit(2)
+    channel.wait()
 
 
 def report(why: str) -> None:
@@ -99,7 +90,7 @@ def report(why: str) -> None:
         _recording_pid = None
         channel.tell("progress", "reading the allocator's history")
         content = (
-            history.condensed() | tensors.census() | _about_the_card() | loaders.summary(was_stopped=why == "steps")
+            history.condensed() | tensors.summary() | _about_the_card() | loaders.summary(was_stopped=why == "steps")
         )
         content |= {
             "pid": os.getpid(),

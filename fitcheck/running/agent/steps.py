@@ -215,7 +215,9 @@ def optimizer_counts() -> list[int]:
     """The steps of each optimizer that is alive or has stepped. One that was made and dropped is of no interest."""
     alive = {id(count) for count in _state.counts.values()}
     counts = [count.steps for count in _state.all_counts if count.steps or id(count) in alive]
-    return counts or [0] * bool(_state.all_counts)
+    if _state.all_counts and not counts:
+        return [0]
+    return counts
 
 
 def last_step_seconds() -> float | None:

@@ -13,7 +13,7 @@ from ...nullgpu.calls import tensors_in
 from . import steps
 
 
-def census() -> dict[str, Any]:
+def summary() -> dict[str, Any]:
     kinds: dict[int, str] = {}
     sizes: dict[int, tuple[int, bool]] = {}
     for optimizer in steps.optimizers():

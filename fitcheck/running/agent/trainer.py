@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from . import channel, loaders, steps
-from .patches import around
+from .patches import around, replace
 
 _MOST_BATCHES_RUN = 3
 """When accumulating, every batch between the first and the last allocates alike, so one stands for all."""
@@ -23,7 +23,7 @@ class _AnyMetrics(dict[str, float]):
 
 
 def adapt(module: Any) -> None:
-    module.get_reporting_integration_callbacks = lambda *_, **__: []  # No experiment tracker hears of this run.
+    replace(module, "get_reporting_integration_callbacks", lambda *_, **__: [])  # No tracker hears of this run.
 
     @around(module.Trainer, "__init__")
     def create(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
