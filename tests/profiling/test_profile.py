@@ -15,7 +15,7 @@ from fitcheck.profiling.redirect import cuda_means
 from fitcheck.replay.player import count_live_bytes
 from fitcheck.spec.target import CPU
 
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+EXAMPLES = [ROOT / "examples" / name for name in ("gpt.py", "lstm.py", "resnet.py")]
 ENTRY = """import torch
 losses = []
 def model_provider():
