@@ -164,6 +164,8 @@ optimizer = torch.optim.SGD(model.parameters())
 def evaluate():
     with torch.no_grad():
         return torch.cat([model(batch.ids.cuda()) for batch in test])
+if "first" in sys.argv:
+    evaluate()
 while True:
     for step, batch in enumerate(train, 1):
         model(batch.ids.cuda()).sum().backward()
@@ -181,10 +183,34 @@ def test_predictions_that_pile_up_are_all_counted():
     assert answer.predicted.peak_eval_mib == pytest.approx(2 * 400, abs=3)
 
 
-def test_an_evaluation_that_is_not_reached_widens_the_band():
-    answer = run_script(EVALUATION)
+@pytest.mark.parametrize("when", ["later", "first"])
+def test_an_evaluation_that_is_not_reached_widens_the_band(when):
+    answer = run_script(EVALUATION, when)
     assert said(answer, "never came to, with batches up to 4.0 times")
     assert not answer.run.evaluated
+
+
+def test_lightning_validates_beside_the_optimizer_s_state():
+    source = """
+    import lightning
+    from torch.utils.data import DataLoader
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(2048, 8192)  # 64 MiB, and a row's result is 1 MiB.
+        def training_step(self, ids):
+            return self.table(ids).sum()
+        def validation_step(self, ids):
+            self.table(ids)
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+    data = torch.ones(1000, 32, dtype=torch.long)
+    lightning.Trainer(check_val_every_n_epoch=5).fit(Model(), DataLoader(data, 1), DataLoader(data, 500))
+    """
+    answer = run_script(source)
+    weights_and_adam = 3 * 64  # Lightning drops the gradients before it validates.
+    assert answer.run.evaluated
+    assert answer.predicted.peak_eval_mib == pytest.approx(weights_and_adam + 500, abs=2)
 
 
 def test_a_crash_that_a_shell_hides_or_that_comes_in_the_evaluation_is_no_verdict():

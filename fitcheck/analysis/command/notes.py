@@ -29,7 +29,7 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
         )
     if report.unread is not None:
         larger = f", with batches up to {report.unread:,.1f} times as costly; see the band" if report.unread > 1 else ""
-        lines.append(f"It has data that it never came to{larger}.")
+        lines.append(f"It has data that its training never came to{larger}.")
     if failures.has_crashed(found) and not fatal:
         cause = failures.cause_of_crash(found)
         lines.append(f"After fitcheck had cut its {found.texts('cut')[-1]} short, it failed with {cause}.")

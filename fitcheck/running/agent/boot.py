@@ -17,6 +17,8 @@ _EVERYWHERE = {
     "torch": "session.begin",
     "torch.distributed.launcher.api": "launchers.adapt_torchrun",
     "transformers.trainer": "trainer.adapt",
+    "lightning.pytorch.loops.training_epoch_loop": "lightning.adapt",
+    "pytorch_lightning.loops.training_epoch_loop": "lightning.adapt",
     "transformers.modeling_utils": "weights.adapt_transformers",
     "diffusers.models.modeling_utils": "weights.adapt_diffusers",
     "huggingface_hub.file_download": "hub.adapt_downloads",

@@ -38,14 +38,16 @@ class _Source:
     """The sizes that it has given since the optimizer's state appeared."""
     turn: int = 0
     most: batches.Size = batches.NOTHING
+    """The largest that it has given."""
+    used: batches.Size = batches.NOTHING
+    """The largest that the steps can have used."""
+    used_shapes: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass
 class _State:
     sources: dict[tuple[Any, ...], _Source] = field(default_factory=dict)
     loaders: "weakref.WeakSet[DataLoader]" = field(default_factory=weakref.WeakSet)
-    largest: batches.Size = batches.NOTHING
-    largest_shapes: dict[str, list[int]] = field(default_factory=dict)
     repeating: bool = False
     """Within Trainer's evaluation, where every batch is the largest."""
     managed: bool = False
@@ -122,8 +124,8 @@ def _for_training(fetch: Any, iterator: Any, source: _Source) -> Any:
         batch = _largest_in_place_of(batch, _surveyed(iterator.fitcheck_loader).largest, source)
     size = batches.size_of(batch)
     source.most = max(source.most, size)
-    if size > _state.largest and (source.trains or iterator._num_yielded <= steps.wanted()):
-        _state.largest, _state.largest_shapes = size, batches.shapes_of(batch)
+    if size > source.used and (source.trains or iterator._num_yielded <= steps.wanted()):
+        source.used, source.used_shapes = size, batches.shapes_of(batch)
     return batch
 
 
@@ -174,20 +176,28 @@ def repeating_the_largest() -> Iterator[None]:
 def summary(was_stopped: bool) -> dict[str, Any]:
     surveys = [source.survey for source in _state.sources.values() if source.trains and source.survey]
     data = [(it.seen, it.total, it.complete, it.sizes_vary, it.failure) for it in surveys]
-    return {"largest_batch": _state.largest_shapes, "data": data, "unread": _unread() if was_stopped else None}
+    return {"largest_batch": _fullest().used_shapes, "data": data, "unread": _unread() if was_stopped else None}
+
+
+def _fullest() -> _Source:
+    """Of training's loaders, or of all if none is known to be training's."""
+    sources = _state.sources.values()
+    return max(sources, key=lambda source: (source.trains, source.used), default=_Source(None))
 
 
 def _unread() -> float | None:
     """How many times as costly as training's largest batch are those that it never came to. None if there are none.
 
-    They are in loaders that were never read, or were all read before training began, as by `list(loader)`.
+    They are in loaders that were never read, or only before training began, as by a first evaluation or `list(loader)`.
     """
-    trained, sources = _state.largest, list(_state.sources.values())
+    trained, sources = _fullest().used, list(_state.sources.values())
     if _state.managed or not trained.elements:
         return None
-    unread = [loader for loader in list(_state.loaders) if _source_of(loader).backward_passes is None]
+    has_training_loader = any(source.trains for source in sources)
+    not_reached = (None, 0) if has_training_loader else (None,)
+    unread = [loader for loader in list(_state.loaders) if _source_of(loader).backward_passes in not_reached]
     sizes = [batches.size_of(batch) for loader in unread for batch in _surveyed(loader).largest]
-    if not any(source.trains for source in sources):
+    if not has_training_loader:
         sizes += [source.most for source in sources if not trained.covers(source.most)]
     costs = (size.elements / trained.elements * max(1, size.length / trained.length) for size in sizes)
     return max(costs, default=1 if unread else None)
