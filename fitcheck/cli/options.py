@@ -29,7 +29,10 @@ Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.", rich_help_panel=OUTPUT)
 ]
 ProfilePath = Annotated[
-    str | None, typer.Option("--profile", metavar="FILE", help="A calibration profile, or none. Default: your own.")
+    str | None,
+    typer.Option(
+        "--calibration", "--profile", metavar="FILE", help="A calibration profile, or none. Default: your own."
+    ),
 ]
 RunFiles = Annotated[
     list[str], typer.Argument(metavar="RUN...", help="Run files, folders or globs.", show_default=False)

@@ -1,6 +1,5 @@
 """Reads files as people save them, and writes files so that nothing is lost."""
 
-import codecs
 import json
 import os
 import re
@@ -11,23 +10,7 @@ from typing import Any
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
 
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*\{')
-
-
-def encoding_of(head: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    sample = head[:200]
-    if sample.count(0) * 3 > len(sample):
-        return "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
-    return "utf-8-sig"
 
 
 def read_text(path: Path, limit_mib: int) -> str:
@@ -38,10 +21,7 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise FitcheckError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if len(raw) > limit_mib * MIB:
         raise FitcheckError(f"{path} is larger than {limit_mib} MiB, the limit for such a file. Check the path.")
-    try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
 
 

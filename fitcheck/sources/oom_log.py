@@ -1,11 +1,11 @@
 """Finds torch's out-of-memory messages in a log of any size, however it was wrapped, coloured or prefixed."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from fitcheck.sources.files import encoding_of
 from fitcheck.spec.base import MIB
 from fitcheck.spec.diagnosis import MemoryReport
 from fitcheck.spec.errors import FitcheckError
@@ -101,7 +101,7 @@ def _mib(found: re.Match[str]) -> float:
 def _passages(stream: BinaryIO) -> Iterator[str]:
     """The text around each hint, without ever holding the whole log."""
     raw = stream.read(_CHUNK_BYTES)
-    decoder = codecs.getincrementaldecoder(encoding_of(raw))(errors="replace")
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(raw))(errors="replace")
     text = ""
     while raw or text:
         text += decoder.decode(raw)

@@ -23,13 +23,13 @@ def find_profile(path: str | Path | None) -> tuple[Profile | None, Path]:
         return None, found
     data = read_json_object(found)
     if isinstance(data.get("schema_version"), int) and data["schema_version"] > 1:
-        raise FitcheckError(f"{found} was written by a newer fitcheck. Upgrade, or pass --profile none.")
+        raise FitcheckError(f"{found} was written by a newer fitcheck. Upgrade, or pass --calibration none.")
     if "devices" not in data:
         raise FitcheckError(f"{found} is not a calibration profile. Make one with `fitcheck calibrate`.")
     try:
         return Profile.model_validate(data), found
     except ValidationError as error:
-        raise FitcheckError(f"{found}: {describe_invalid(error)}. Fix it, or pass --profile none.") from None
+        raise FitcheckError(f"{found}: {describe_invalid(error)}. Fix it, or pass --calibration none.") from None
 
 
 def existing_profile(path: Path) -> Profile:

@@ -10,6 +10,7 @@ from fitcheck.spec.model import Model
 from fitcheck.spec.serving import CacheLayer, Inventory, Weight
 from fitcheck.spec.target import Target
 from fitcheck.trace import packed
+from fitcheck.trace.defaults import torch_defaults
 from fitcheck.trace.machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.session import naming_failures
@@ -24,7 +25,7 @@ _PROMPT = 8
 def take_inventory(model: Model, job: Job, target: Target) -> Inventory:
     machine = MetaMachine(Recorder(target), job, may_fold=False)
     generation = Generation(model, job.but(batch_size=1, seq_len=_PROMPT + 1, attn_impl=None), machine)
-    with quiet(), naming_failures(model.id), tracing(generation, machine):
+    with quiet(), torch_defaults(), naming_failures(model.id), tracing(generation, machine):
         generation.load()
         outputs = generation.model(**generation.batch, use_cache=True)
         caches = [value for value in outputs.values() if hasattr(value, "layers")]

@@ -13,6 +13,7 @@ from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
 from fitcheck.trace import device_map, distributed, folding, offload
+from fitcheck.trace.defaults import torch_defaults
 from fitcheck.trace.kernels import attention, bnb
 from fitcheck.trace.machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
@@ -64,7 +65,7 @@ def trace(
     uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
     limit = model.context_length or job.seq_len
     too_long = f"it takes at most {limit:,} tokens. Use --seq-len {limit}." if job.seq_len > limit else ""
-    with quiet(), naming_failures(model.id, too_long):
+    with quiet(), torch_defaults(), naming_failures(model.id, too_long):
         machine = MetaMachine(Recorder(target, scopes), job, may_fold=fold and not uneven)
         try:
             return attempt(machine)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -10,6 +11,8 @@ from functools import cache, partial, wraps
 from typing import Any
 
 _ABSENT = object()
+_TURN = threading.RLock()
+"""Patches hold for the whole process. Two threads that overlapped would each put back the other's."""
 
 
 @contextmanager
@@ -28,14 +31,15 @@ def swap(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
-            warnings.simplefilter("ignore")
+    """Every use of the libraries is inside this, so it is also where threads take turns."""
+    with _TURN, warnings.catch_warnings(), redirect_stdout(sys.stderr):
+        warnings.simplefilter("ignore")
+        level = logging.root.manager.disable
+        logging.disable(logging.CRITICAL)
+        try:
             yield
-    finally:
-        logging.disable(level)
+        finally:
+            logging.disable(level)
 
 
 @contextmanager
