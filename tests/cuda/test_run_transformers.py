@@ -97,8 +97,11 @@ def test_generation_that_skips_tokens_peaks_as_the_whole_does(folder):
         + """
 if sys.argv[3] == "whole":
     type(model)._sample = type(model)._sample.__wrapped__
+import gc; gc.disable()
+loaded = torch.cuda.memory_allocated()
 output = model.generate(torch.ones(64, 8, dtype=torch.long, device="cuda"), max_new_tokens=300, do_sample=True)
 assert output.shape == (64, 308)
+assert torch.cuda.memory_allocated() - loaded < 16 * 2**20  # cuBLAS's workspace stays, and the cache is gone.
 """
     )
     tiny.saved(folder / "model", **WIDE | {"num_key_value_heads": 4, "head_dim": 256})

@@ -25,7 +25,9 @@ def adapt(module: Any) -> None:
         channel.assume(f"Of {tokens:,} generated tokens, the model ran for the first, the last and every {_STRIDE}th.")
         library.add_doubt("how a growing cache fragments memory")
         own_forward = vars(model).get("forward")
-        model.forward = _Decoder(model.forward, cache, tokens).forward
+        decoder = _Decoder(model.forward, cache, tokens)
+        # Its signature is read. The decoder must not hold this wrapper, or the cycle would keep the cache alive.
+        model.forward = wraps(model.forward)(lambda *args, **kwargs: decoder.forward(args, kwargs))
         try:
             return run(model, input_ids, *args, **kwargs)
         finally:
@@ -41,9 +43,8 @@ class _Decoder:
         self._updates: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         """What one token adds to each layer of the cache, on the meta device."""
         self._outputs: Any = None
-        self.forward = wraps(forward)(lambda *args, **kwargs: self._forward(args, kwargs))  # Its signature is read.
 
-    def _forward(self, args: Any, kwargs: Any) -> Any:
+    def forward(self, args: Any, kwargs: Any) -> Any:
         self._calls += 1
         history.drain_if_long()
         is_in_middle = _AT_EACH_END < self._calls <= self._tokens - _AT_EACH_END and self._calls % _STRIDE

@@ -1,9 +1,11 @@
 """The real allocator's history: every allocation and free on each card, with the line of code that asked."""
 
+import gc
 import threading
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +102,19 @@ def drain_if_long() -> None:
         _drain()
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A snapshot's many objects would set it off, which takes seconds and frees the command's tensors early."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collector()
 def _drain() -> list[dict[str, Any]]:
     """Condense what torch has recorded, and let it start afresh. Gives the segments as they are now."""
     global _drained
