@@ -15,7 +15,7 @@ def predict_job(
 ) -> Prediction:
     """With what only a traced job tells: its work, and the host's share."""
     prediction = predict(tape, judged, outside_bytes, step_seconds)
-    prediction.host_ram_mib = _host_bytes(tape, job, breakdown.stream_peak(tape, PAGED)) / MIB
+    prediction.host_ram_mib = _host_bytes(tape, job, round(prediction.paged_mib * MIB)) / MIB
     prediction.forward_flops, prediction.backward_flops = (
         round(sum(op.flops * op.calls for op in tape.ops if op.phase == phase)) for phase in ("forward", "backward")
     )

@@ -20,8 +20,6 @@ from fitcheck.spec.profile import DeviceProfile, KernelFit
 if TYPE_CHECKING:
     from fitcheck.analysis.estimator import Device, Estimator
 
-_SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
-
 
 def by_trace(estimator: "Estimator", job: Job, device: "Device", detail: bool) -> dict[str, Any]:
     if job.parallel == "device-map":  # The placement depends on the cards' size.
@@ -47,7 +45,7 @@ def from_tape(
     conf = AllocConf.parse(job.alloc_conf, device.target(job).torch_version)
     tapes = split_by_card(tape, tape.facts["device_map"]) if "device_map" in tape.facts else {0: tape}
     judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
-    card = max(judged, key=lambda card: (_SEVERITY.index(judged[card].verdict), judged[card].reserved_bytes))
+    card = max(judged, key=lambda card: (judged[card].verdict.severity, judged[card].reserved_bytes))
     tape, worst = tapes[card], judged[card]
     predicted = predict_job(tape, worst, job, margins.outside_bytes, step_seconds(tape.ops, job, gpu, calibration))
     context_known = gpu.context_mib is not None or calibration.context_mib is not None

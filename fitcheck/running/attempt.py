@@ -22,7 +22,7 @@ from fitcheck.sources.places import null_gpu_folder
 from fitcheck.spec.base import MIB
 from fitcheck.spec.command import CommandSettings
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.gpu import NCCL_MIB
+from fitcheck.spec.gpu import NCCL_MIDDLE_MIB
 
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 120
@@ -74,7 +74,7 @@ def attempt(
             settings.look_ahead,
             str(null_gpu_folder().resolve()),
             os.getpid(),
-            int(sum(NCCL_MIB) / 2 * MIB),
+            int(NCCL_MIDDLE_MIB * MIB),
         )
         (scratch / channel.SETTINGS).write_text(json.dumps(given._asdict()))
         (scratch / channel.EVENTS).touch()

@@ -51,7 +51,7 @@ class _Builder:
                 self._begin_phases(position)
                 position += 1
             if self._is_private(address):
-                self._in_private_pool(action, address, nbytes)
+                self._in_private_pool(action, nbytes)
             elif action == "alloc":
                 self._allocate(address, nbytes, stream, site)
             elif action == "free" and address in self.live:
@@ -71,7 +71,7 @@ class _Builder:
         index = bisect_right(self.private, (address, float("inf"))) - 1
         return index >= 0 and address < sum(self.private[index])
 
-    def _in_private_pool(self, action: str, address: int, nbytes: int) -> None:
+    def _in_private_pool(self, action: str, nbytes: int) -> None:
         """Nothing else can use such a pool, and it is never given back, so its segments count as allocated."""
         if action == "reserve":
             self._add(Allocation(nbytes, op=PRIVATE_POOL, stream=self.streams.setdefault(-1, len(self.streams))))

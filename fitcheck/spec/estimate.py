@@ -27,6 +27,11 @@ class Verdict(StrEnum):
         return {"fits": 0, "oom": 1, "tight": 3}[self.value]
 
     @property
+    def severity(self) -> int:
+        """Of several cards, the one with the highest decides."""
+        return {"fits": 0, "tight": 1, "oom": 2}[self.value]
+
+    @property
     def words(self) -> str:
         return {"fits": "FITS", "oom": "DOES NOT FIT", "tight": "TIGHT"}[self.value]
 

@@ -10,6 +10,7 @@ USUAL_SM_COUNT = 128
 _SAMPLE_DOUBT_MIB = 15
 NCCL_MIB = (300, 1200)
 """The usual range of what NCCL takes outside the allocator, on one node."""
+NCCL_MIDDLE_MIB = sum(NCCL_MIB) / 2
 
 
 class Gpu(Spec):

@@ -9,19 +9,14 @@ import tiny
 import tokenizers
 import torch
 import transformers
-import trl
 import twin
 from several import ALLOCATED, FULL, MODEL, RESERVED, job_options, offload
+from trainers import adapters_of, trainer_and_settings
 
 from fitcheck.measure.null import hollow_model
 from fitcheck.spec.base import GIB, MIB
 from fitcheck.spec.job import Job
 
-TRAINERS = {
-    "trainer": (transformers.Trainer, transformers.TrainingArguments),
-    "sft": (trl.SFTTrainer, trl.SFTConfig),
-    "dpo": (trl.DPOTrainer, trl.DPOConfig),
-}
 METHODS = {
     "full": FULL | {"grad_checkpoint": True, "grad_accum": 2},
     "lora": {},
@@ -90,21 +85,8 @@ def load(location, job):
 
 def train(location, job, folder, changes):
     """The arguments come first, so that ZeRO-3 partitions the model as it loads."""
-    trainer, arguments = TRAINERS[job.loop]
-    settings = arguments(
-        output_dir=folder,
-        bf16=True,
-        max_steps=3,
-        per_device_train_batch_size=job.batch_size,
-        gradient_accumulation_steps=job.grad_accum,
-        gradient_checkpointing=job.grad_checkpoint,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **parallel_arguments(job) | changes,
-    )
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    adapters = None if job.no_lora else peft.LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM")
+    trainer, settings = trainer_and_settings(job, folder, **parallel_arguments(job) | changes)
+    adapters = adapters_of(job)
     extra = {} if job.loop == "trainer" else {"processing_class": tokenizer(), "peft_config": adapters}
     policy = load(location, job)
     if job.loop == "dpo":

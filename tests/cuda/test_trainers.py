@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
-import trl
 import twin
 import wide
+from trainers import TRAINERS, adapters_of, trainer_and_settings
 
 from fitcheck.measure.null import hollow_model
 from fitcheck.spec.base import MIB
@@ -18,11 +18,6 @@ from fitcheck.spec.job import Job
 
 MODEL = wide.model(vocab_size=16_000)
 STEP = {"batch_size": 2, "seq_len": 1024, "grad_accum": 2, "autocast": "bf16"}
-TRAINERS = {
-    "trainer": (transformers.Trainer, transformers.TrainingArguments),
-    "sft": (trl.SFTTrainer, trl.SFTConfig),
-    "dpo": (trl.DPOTrainer, trl.DPOConfig),
-}
 METHODS = {
     "lora": {},
     "lora, checkpointing": {"grad_checkpoint": True},
@@ -66,8 +61,7 @@ def load(location, job):
 
 def train(job, folder):
     """Three real steps. Gives the allocated and reserved peaks in MiB."""
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    adapters = None if job.no_lora else peft.LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM")
+    adapters = adapters_of(job)
     extra = {} if job.loop == "trainer" else {"processing_class": tokenizer(), "peft_config": adapters}
     with hollow_model(MODEL, job) as hollow:
         model = load(hollow.location, job)
@@ -77,18 +71,7 @@ def train(job, folder):
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if job.loop == "trainer" and adapters:
         model = peft.get_peft_model(model, adapters)
-    trainer, arguments = TRAINERS[job.loop]
-    settings = arguments(
-        output_dir=folder,
-        bf16=True,
-        max_steps=3,
-        per_device_train_batch_size=job.batch_size,
-        gradient_accumulation_steps=job.grad_accum,
-        gradient_checkpointing=job.grad_checkpoint,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    trainer, settings = trainer_and_settings(job, folder)
     trainer(model=model, args=settings, train_dataset=samples(job), callbacks=[AfterWarmUp()], **extra).train()
     return torch.cuda.max_memory_allocated() / MIB, torch.cuda.max_memory_reserved() / MIB
 

@@ -23,7 +23,6 @@ _SMALLEST_GROWTH_BYTES = 64 << 10
 """A list of losses grows by one block of 512 bytes a step, and never matters."""
 _ADAM_BYTES = 12
 """A gradient and two moments in fp32, for each parameter of an optimizer that has not stepped."""
-_SEVERITY = [Verdict.FITS, Verdict.TIGHT, Verdict.OOM]
 
 
 class Judged(NamedTuple):
@@ -54,9 +53,7 @@ class Judge:
             for report in reports
             for card, tape in tapes_of(report, refused if refused in report.failures else None).items()
         ]
-        return sorted(
-            found, key=lambda it: (_SEVERITY.index(it.judgement.verdict), it.predicted.process_mib), reverse=True
-        )
+        return sorted(found, key=lambda it: (it.judgement.verdict.severity, it.predicted.process_mib), reverse=True)
 
     def _card(self, name: str, report: Report, card: int, tape: Tape) -> Judged:
         conf, history, capacity = _allocator_settings(report), report.cards[card], self.gpu.capacity_mib * MIB
