@@ -113,10 +113,11 @@ def test_a_checkpoint_that_bitsandbytes_packed(stored, outliers):
     assert_agree(wide.model(quantization_config={"quant_method": "bitsandbytes"} | stored))
 
 
-def test_an_fp8_checkpoint_that_is_unpacked_while_loading():
-    """Loader threads unpack it on the card, in an order that varies. That moves the weights' blocks by a few MiB."""
+def test_an_fp8_checkpoint_that_is_unpacked_while_loading(monkeypatch):
+    """Loader threads would unpack it in an order that varies from run to run, so here one thread does."""
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
     stored = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    assert_agree(wide.model(quantization_config=stored), allocated=0.02, **FULL)
+    assert_agree(wide.model(quantization_config=stored), allocated=0.01, **FULL)
 
 
 def test_a_short_4_bit_prompt_is_overestimated_by_at_most_one_weight():
