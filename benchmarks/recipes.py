@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from fitcheck.analysis.estimator import Estimator
+from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.sources.models import from_catalogue
 from fitcheck.sources.recipes import combine, read_recipes
 from fitcheck.spec.errors import FitcheckError

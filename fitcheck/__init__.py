@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Any
 from fitcheck.spec.version import __version__
 
 if TYPE_CHECKING:
-    from fitcheck.api import compare, diagnose, estimate, infer, plan, profile, run, save_html
+    from fitcheck.api import (
+        bench,
+        calibrate,
+        compare,
+        diagnose,
+        estimate,
+        infer,
+        measure,
+        plan,
+        profile,
+        run,
+        save_html,
+    )
     from fitcheck.spec.errors import FitcheckError
     from fitcheck.spec.estimate import Estimate, Verdict
     from fitcheck.spec.job import Job
@@ -20,10 +32,13 @@ __all__ = [
     "Job",
     "Verdict",
     "__version__",
+    "bench",
+    "calibrate",
     "compare",
     "diagnose",
     "estimate",
     "infer",
+    "measure",
     "plan",
     "profile",
     "run",

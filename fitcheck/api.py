@@ -1,39 +1,47 @@
-"""The Python API. Keyword options are the command line's, with underscores; bad input raises FitcheckError."""
+"""The Python API, which the command line calls too.
 
-import io
+Keyword options are the command line's, with underscores, and bad input raises FitcheckError. Each function imports
+what it needs when it is called, so that a command pays for no other's imports.
+"""
+
+from __future__ import annotations
+
+import os
 import shlex
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from fitcheck.analysis import compare as comparing
-from fitcheck.analysis import diagnose as diagnosing
-from fitcheck.analysis import infer as inferring
-from fitcheck.analysis.advice import Advisor
-from fitcheck.analysis.command.answer import run_command
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.plan import Planner
-from fitcheck.analysis.profiler import Profiler
-from fitcheck.analysis.request import resolve
-from fitcheck.report.plan import add_commands
-from fitcheck.running.attempt import Listener
 from fitcheck.sources.files import write_atomically
-from fitcheck.sources.models import find_model
-from fitcheck.sources.runs import read_runs
 from fitcheck.spec.base import Options
-from fitcheck.spec.command import CommandEstimate, CommandSettings
-from fitcheck.spec.diagnosis import Diagnosis
-from fitcheck.spec.estimate import Estimate, Result
-from fitcheck.spec.job import Job
-from fitcheck.spec.plan import Plan, PlanSettings
-from fitcheck.spec.profiling import ModelProfile, ProfileSettings
-from fitcheck.spec.run import Comparison
-from fitcheck.spec.serving import Serving, ServingEstimate
+from fitcheck.spec.errors import FitcheckError
 
-PathLike = str | Path
-Recipes = PathLike | Sequence[PathLike]
+if TYPE_CHECKING:
+    from fitcheck.analysis.estimate.estimator import Estimator
+    from fitcheck.analysis.request import Request
+    from fitcheck.spec.calibration import Calibration
+    from fitcheck.spec.command import CommandEstimate
+    from fitcheck.spec.diagnosis import Diagnosis
+    from fitcheck.spec.estimate import Estimate, Result
+    from fitcheck.spec.plan import Plan
+    from fitcheck.spec.profiling import Benchmark, ModelProfile
+    from fitcheck.spec.run import Comparison, RunFile
+    from fitcheck.spec.serving import ServingEstimate
+
+PathLike = str | os.PathLike[str]
+Recipes = Any
+"""A path, a TrainingArguments such as an SFTConfig, or a list of those."""
+Tell = Callable[[str], None]
 Settings = TypeVar("Settings", bound=Options)
+
+
+def _ignore(_: object) -> None:
+    """For a caller who does not listen."""
+
+
+def _warn(line: str) -> None:
+    warnings.warn(line, stacklevel=1)
 
 
 def estimate(
@@ -41,100 +49,262 @@ def estimate(
     *,
     recipe: Recipes = (),
     engine: str = "trace",
-    profile: PathLike | None = None,
+    calibration: PathLike | None = None,
     advise: bool = False,
+    strict: bool = False,
     cache: bool = True,
+    progress: Tell = _ignore,
+    answered: Callable[[Estimate], None] = _ignore,
+    profile: PathLike | None = None,
     **options: Any,
 ) -> Estimate:
-    """Predict the peak GPU memory of one training step."""
-    request = resolve(model, options, _several(recipe))
-    estimator = Estimator.of(request.model, profile, cache)
-    answer = estimator.estimate(request.job, engine.lower())
-    answer.recipes = request.recipes
+    """Predict the peak GPU memory of one training step.
+
+    `answered` gets the verdict before the search for advice begins. `profile` is the older name of `calibration`.
+    """
+    request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
+    engine = str(engine).lower()
+    answer = request.qualify(estimator.estimate(request.job, engine), strict)
+    answered(answer)
     if advise:
-        answer.advice = Advisor(estimator, engine.lower()).advise(request.job, answer)
+        from fitcheck.analysis.search.advice import Advisor
+
+        answer.advice = Advisor(estimator, request, engine, progress).advise(answer)
     return answer
 
 
 def run(
-    command: str | Sequence[PathLike], *, progress: Callable[[str], None] | None = None, **options: Any
+    command: str | Sequence[PathLike],
+    *,
+    progress: Tell | None = None,
+    warn: Tell = _warn,
+    output: Tell | None = None,
+    **options: Any,
 ) -> CommandEstimate:
     """Really execute a command for a few steps, on the null GPU, and say whether it fits. This is no sandbox.
 
-    A string is split as a shell would split it. `progress` is told what is going on.
+    A string is split as a shell would split it. `progress` is told what is going on, and `output` what it prints.
     """
-    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
-    listener = Listener(progress or (lambda _: None), lambda text: warnings.warn(text, stacklevel=1))
-    return run_command(words, CommandSettings.of(**options), listener)
+    from fitcheck.analysis.command.answer import run_command
+    from fitcheck.running.attempt import Listener
+    from fitcheck.spec.command import CommandSettings
+
+    settings = CommandSettings.of(**options)
+    try:
+        words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+    except (TypeError, ValueError) as error:
+        raise FitcheckError(f"cannot read the command: {error}. Give a shell line or a list of words.") from None
+    listener = Listener(progress or _ignore, warn)
+    if output:
+        listener.output = output
+    return run_command(words, settings, listener)
 
 
 def plan(
     model: PathLike | None = None,
     *,
     recipe: Recipes = (),
-    profile: PathLike | None = None,
+    calibration: PathLike | None = None,
     cache: bool = True,
+    progress: Tell = _ignore,
+    profile: PathLike | None = None,
     **options: Any,
 ) -> Plan:
     """Search for the settings, sizes or cards that fit."""
+    from fitcheck.analysis.search.plan import Planner
+    from fitcheck.report.plan import add_commands
+    from fitcheck.spec.plan import PlanSettings
+
     settings = _take(PlanSettings, options)
-    request = resolve(model, options, _several(recipe))
-    return add_commands(
-        Planner(Estimator.of(request.model, profile, cache), request, settings).plan(), model, _several(recipe), profile
-    )
+    request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
+    found = Planner(estimator, request, settings, progress).plan()
+    return add_commands(found, model, _several(recipe), calibration or profile)
 
 
-def infer(model: PathLike, *, profile: PathLike | None = None, cache: bool = True, **options: Any) -> ServingEstimate:
+def infer(
+    model: PathLike,
+    *,
+    calibration: PathLike | None = None,
+    cache: bool = True,
+    profile: PathLike | None = None,
+    **options: Any,
+) -> ServingEstimate:
     """Predict what serving takes."""
-    return inferring.infer(Estimator.of(find_model(str(model)), profile, cache), Serving.of(**options))
+    from fitcheck.analysis.estimate.estimator import Estimator
+    from fitcheck.analysis.serving import infer as serving
+    from fitcheck.sources.models import find_model
+    from fitcheck.spec.serving import Serving
+
+    settings = Serving.of(**options)
+    return serving.infer(Estimator.of(find_model(str(model)), calibration or profile, cache), settings)
 
 
-def diagnose(log: str, model: PathLike | None = None, **options: Any) -> Diagnosis:
-    """Explain the text of an out-of-memory message or log. With the job, name the tensor too."""
-    job = None if model is None else (Estimator.of(find_model(str(model))), Job.of(**options))
-    return diagnosing.diagnose(io.BytesIO(log.encode(errors="replace")), "the text", job)
+def diagnose(
+    log: str | bytes | os.PathLike[str] | BaseException | BinaryIO,
+    model: PathLike | None = None,
+    *,
+    recipe: Recipes = (),
+    cache: bool = True,
+    progress: Tell = _ignore,
+    **options: Any,
+) -> Diagnosis:
+    """Explain an out-of-memory failure. With the job, name the tensor too, and say what to change.
+
+    A string is the log's text. A Path names a log or a snapshot, and an exception is read with its traceback.
+    """
+    from fitcheck.analysis.diagnose import causes
+    from fitcheck.sources.logs import opened
+
+    request = estimator = None
+    if model or recipe:
+        request, estimator = _resolve(model, options, recipe, None, cache)
+    elif any(value is not None for value in options.values()):
+        raise FitcheckError("the job's options need its model. Add --model NAME or --recipe FILE.")
+    with opened(log) as (stream, name):
+        return causes.diagnose(stream, name, request, estimator, progress)
 
 
-def compare(*runs: PathLike) -> Comparison:
-    """Predict run files again, and give the errors."""
-    return comparing.compare(*read_runs(runs), comparing.Predictor())
+def measure(
+    model: PathLike | None = None,
+    *,
+    recipe: Recipes = (),
+    predict: bool = True,
+    cache: bool = True,
+    warn: Tell = _warn,
+    **options: Any,
+) -> RunFile:
+    """Run the step on a real device, and set the prediction against it."""
+    from fitcheck.analysis.request import resolve
+    from fitcheck.analysis.runs import measuring
+    from fitcheck.analysis.runs.compare import Predictor
+    from fitcheck.report.comparison import markdown_row
+    from fitcheck.spec.run import MeasureSettings
+
+    settings = _take(MeasureSettings, options)
+    request = resolve(model, options, _several(recipe))
+    file = measuring.measure_job(request, settings, warn)
+    if predict and measuring.reports(file):
+        file.compared = measuring.add_prediction(file, Predictor(use_cache=cache), warn)
+        file.markdown_row = markdown_row(file.compared) if file.compared else None
+    return file
+
+
+def compare(
+    *runs: PathLike,
+    baseline: PathLike | None = None,
+    engine: str = "trace",
+    calibration: PathLike = "none",
+    cache: bool = True,
+) -> Comparison:
+    """Predict run files again, and give the errors. With a `baseline` run, compare with that instead."""
+    from fitcheck.analysis.runs import compare as comparing
+    from fitcheck.sources.calibrations import find_calibration
+    from fitcheck.sources.runs import read_runs
+
+    found, skipped = read_runs([str(path) for path in runs])
+    if baseline is not None:
+        return comparing.against_baseline(found, skipped, read_runs([str(baseline)])[0])
+    predictor = comparing.Predictor(find_calibration(str(calibration))[0], str(engine).lower(), cache)
+    return comparing.compare(found, skipped, predictor)
+
+
+def calibrate(*runs: PathLike, out: PathLike | None = None, dry_run: bool = False, cache: bool = True) -> Calibration:
+    """Learn this machine's overheads from run files, and save them to `out`, or where `estimate` picks them up."""
+    from fitcheck.analysis.runs import calibrate as calibrating
+    from fitcheck.sources import calibrations
+    from fitcheck.sources.runs import read_runs
+
+    path = Path(out) if out else calibrations.default_path()
+    found, skipped = read_runs([str(run) for run in runs])
+    result = calibrating.calibrate(found, skipped, calibrations.existing_calibration(path), cache)
+    if not dry_run:
+        kept = calibrations.save_calibration(result.profile, path)
+        result.written_to = str(path)
+        result.previous_kept_at = str(kept) if kept else None
+    return result
 
 
 def profile(
-    model: Any,
+    model: Any = None,
     inputs: Any = None,
     *,
     iteration: Callable[[Any], Callable[..., Any]] | None = None,
+    recipe: Recipes = (),
+    calibration: PathLike | None = None,
+    cache: bool = True,
+    chrome_trace: PathLike | None = None,
+    snapshot: PathLike | None = None,
     profile: PathLike | None = None,
     **options: Any,
 ) -> ModelProfile:
     """Profile an nn.Module with its inputs, an entry file, or a transformers model.
 
     A module is left untouched. Its step is AdamW on the sum of its output, unless `iteration`, a function like an
-    entry file's iteration_provider, says otherwise.
+    entry file's iteration_provider, says otherwise. `chrome_trace` and `snapshot` name files to write.
     """
-    from fitcheck.profiling import subject
+    from fitcheck.analysis.attribution.profiler import Profiler
+    from fitcheck.replay.snapshot import memory_snapshot
+    from fitcheck.report import profiling as report
+    from fitcheck.spec.profiling import ProfileSettings
 
     settings = _take(ProfileSettings, options)
-    if isinstance(model, str | Path) and not str(model).endswith(".py"):
-        return Profiler(Estimator.of(find_model(str(model)), profile), Job.of(**options), settings).profile()[0]
-    own = (
-        subject.from_file(Path(model))
-        if isinstance(model, str | Path)
-        else subject.from_module(model, inputs, iteration)
-    )
-    return Profiler.of_own_code(own, options, settings, profile).profile()[0]
+    is_name = model is None or isinstance(model, str | os.PathLike)
+    if is_name and not str(model).lower().endswith(".py"):
+        request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
+        profiler = Profiler(estimator, request.job, settings)
+        result, tape = profiler.profile()
+        request.qualify(result, strict=False)
+    else:
+        from fitcheck.profiling import subject
+
+        if recipe:
+            raise FitcheckError("--recipe describes a transformers job, and this model defines its own step. Drop it.")
+        own = subject.from_file(Path(model)) if is_name else subject.from_module(model, inputs, iteration)
+        profiler = Profiler.of_own_code(own, options, settings, calibration or profile)
+        result, tape = profiler.profile()
+    if chrome_trace:
+        write_atomically(Path(chrome_trace), report.chrome_trace(result, tape.ops, profiler.roofline.seconds))
+    if snapshot:
+        write_atomically(Path(snapshot), memory_snapshot(tape, profiler.device.target(profiler.job).torch_version))
+    return result
+
+
+def bench(*, save: bool = False, out: PathLike | None = None, **options: Any) -> Benchmark:
+    """Time layers and whole models on the local device. `save` keeps the rates in your calibration, `out` in that."""
+    from fitcheck.analysis.runs.benchmarking import benchmark
+    from fitcheck.sources.calibrations import default_path
+    from fitcheck.spec.profiling import BenchSettings
+
+    settings = BenchSettings.of(**options)
+    if out:
+        return benchmark(settings, Path(out))
+    return benchmark(settings, default_path() if save else None)
 
 
 def save_html(result: Result, path: PathLike) -> None:
-    """Write an estimate, a plan, a comparison or a profile as one self-contained page."""
+    """Write any result as one self-contained page."""
     from fitcheck.report.html import page
+    from fitcheck.spec.estimate import Result
 
+    if not isinstance(result, Result):
+        raise FitcheckError(f"save_html takes what a fitcheck function returned, not a {type(result).__name__}.")
     write_atomically(Path(path), page(result))
 
 
-def _several(recipe: Recipes) -> list[PathLike]:
-    return [recipe] if isinstance(recipe, str | Path) else list(recipe)
+def _resolve(
+    model: PathLike | None, options: dict[str, Any], recipe: Recipes, calibration: PathLike | None, cache: bool
+) -> tuple[Request, Estimator]:
+    from fitcheck.analysis.estimate.estimator import Estimator
+    from fitcheck.analysis.request import resolve
+
+    request = resolve(model, options, _several(recipe))
+    return request, Estimator.of(request.model, calibration, cache)
+
+
+def _several(recipe: Recipes) -> list[Any]:
+    if recipe is None:
+        return []
+    return list(recipe) if isinstance(recipe, list | tuple) else [recipe]
 
 
 def _take(kind: type[Settings], options: dict[str, Any]) -> Settings:

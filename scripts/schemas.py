@@ -7,12 +7,12 @@ import json
 import sys
 from pathlib import Path
 
+from fitcheck.spec.calibration import Calibration, CalibrationFile
 from fitcheck.spec.command import CommandEstimate
 from fitcheck.spec.diagnosis import Diagnosis
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.plan import Plan
-from fitcheck.spec.profile import Calibration, Profile
 from fitcheck.spec.profiling import Benchmark, ModelProfile
 from fitcheck.spec.run import Comparison, RunFile
 from fitcheck.spec.serving import ServingEstimate
@@ -28,7 +28,7 @@ MODELS = {
     "profile": ModelProfile,
     "bench": Benchmark,
     "run-file": RunFile,
-    "calibration-profile": Profile,
+    "calibration-profile": CalibrationFile,
     "gpu": Gpu,
 }
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.tapes import get_tape
-from fitcheck.analysis.traced import on_cpu
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.estimate.tapes import get_tape
+from fitcheck.analysis.estimate.traced import on_cpu
+from fitcheck.spec.calibration import DeviceCalibration
 from fitcheck.spec.job import Job
-from fitcheck.spec.profile import DeviceProfile
 from fitcheck.spec.run import MeasureSettings
 from fitcheck.spec.target import CPU
 
@@ -27,7 +27,7 @@ def estimate(model, engine="trace", **options):
 
 def predicted_on_cpu(model, infer=False, **options):
     job = Job.of(**SMALL | options)
-    return on_cpu(get_tape(model, job, CPU, interpolate=False, serving=infer), job, DeviceProfile())
+    return on_cpu(get_tape(model, job, CPU, interpolate=False, serving=infer), job, DeviceCalibration())
 
 
 def measured_on_cpu(model, infer=False, **options):

@@ -5,11 +5,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.analysis.benchmarking import benchmark
+from fitcheck import api
 from fitcheck.cli import output
 from fitcheck.cli.options import OUTPUT, AsJson, Given, takes
 from fitcheck.report.profiling import benchmark_csv, show_benchmark
-from fitcheck.sources.profiles import default_path
 from fitcheck.spec.profiling import BenchSettings
 
 
@@ -18,9 +17,9 @@ def bench(
     *,
     settings: Given,
     save: Annotated[
-        bool, typer.Option("--save", help="Keep the achieved rates in your profile, for step times.")
+        bool, typer.Option("--save", help="Keep the achieved rates in your calibration, for step times.")
     ] = False,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep them in this profile instead.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep them in this calibration instead.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.", rich_help_panel=OUTPUT)] = False,
     as_json: AsJson = False,
 ) -> int:
@@ -28,7 +27,7 @@ def bench(
 
     fitcheck bench --quick --save
     """
-    result = benchmark(BenchSettings.of(**settings), out or (default_path() if save else None))
+    result = api.bench(save=save, out=out, **settings)
     if as_csv and not as_json:
         output.write(benchmark_csv(result))
     else:

@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.analysis import compare as analysis
+from fitcheck import api
 from fitcheck.cli import output
 from fitcheck.cli.options import OUTPUT, AsJson, Engine, Html, NoCache, RunFiles
 from fitcheck.report import comparison as report
-from fitcheck.sources.profiles import find_profile
-from fitcheck.sources.runs import read_runs
 from fitcheck.spec.errors import FitcheckError
 
 
@@ -22,7 +20,9 @@ def compare(
         float | None, typer.Option(metavar="PCT", min=0, help="Exit 1 if any tier of any run is further off.")
     ] = None,
     engine: Engine = "trace",
-    profile: Annotated[str, typer.Option(metavar="FILE", help="Predict with this calibration profile.")] = "none",
+    calibration: Annotated[
+        str, typer.Option("--calibration", "--profile", metavar="FILE", help="Predict with this calibration.")
+    ] = "none",
     no_cache: NoCache = False,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print a Markdown table.", rich_help_panel=OUTPUT)
@@ -39,14 +39,8 @@ def compare(
     """
     if markdown + as_csv + as_json > 1:
         raise FitcheckError("--markdown, --csv and --json each fill the output. Choose one.")
-    found, skipped = read_runs(runs)
     with output.working("Predicting the runs"):
-        if baseline is None:
-            result = analysis.compare(
-                found, skipped, analysis.Predictor(find_profile(profile)[0], engine.lower(), not no_cache)
-            )
-        else:
-            result = analysis.against_baseline(found, skipped, read_runs([baseline])[0])
+        result = api.compare(*runs, baseline=baseline, engine=engine, calibration=calibration, cache=not no_cache)
     output.warn(result.skipped, "skipped")
     output.save_html(result, html)
     if as_json:

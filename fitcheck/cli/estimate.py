@@ -1,15 +1,28 @@
 """fitcheck estimate"""
 
 import sys
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
 
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.request import resolve
+from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import OUTPUT, AsJson, Engine, Given, Html, ModelName, NoCache, ProfilePath, Recipes, takes
+from fitcheck.cli.options import (
+    OUTPUT,
+    AsJson,
+    CalibrationPath,
+    Engine,
+    Given,
+    Html,
+    Like,
+    ModelName,
+    NoCache,
+    Recipes,
+    takes,
+)
 from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import Job
 
 
@@ -19,8 +32,12 @@ def estimate(
     *,
     options: Given,
     recipe: Recipes = None,
+    like: Like = None,
     engine: Engine = "trace",
-    profile: ProfilePath = None,
+    calibration: CalibrationPath = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Give no verdict if a recipe has a key that is not modelled.")
+    ] = False,
     no_cache: NoCache = False,
     explain: Annotated[
         bool, typer.Option("--explain", help="Go down to modules and tensors.", rich_help_panel=OUTPUT)
@@ -40,41 +57,53 @@ def estimate(
 
     fitcheck estimate --recipe train.yaml --gpu a100-80
     """
-    request = resolve(model, options, recipe or ())
-    estimator, job, engine = Estimator.of(request.model, profile, not no_cache), request.job, engine.lower()
-    with output.working(_provisional(estimator, job)):
-        answer = estimator.estimate(job, engine)
-    answer.recipes = request.recipes
-    if as_json:
-        output.warn([*answer.warnings, *(line for reading in request.recipes for line in reading.warnings)])
-    else:
-        from fitcheck.report.estimate import show
+    question = {"recipe": recipe, "like": like, "calibration": calibration, "cache": not no_cache, **options}
+    wants_advice = advise or (advise is None and engine.lower() == "trace" and not as_json and sys.stdout.isatty())
+    shown: list[Estimate] = []
+    with ExitStack() as spinner:
+        tell = spinner.enter_context(output.working(_provisional(model, question)))
 
-        output.show(show(answer, explain))
-    if advise or (advise is None and engine == "trace" and not as_json and sys.stdout.isatty()):
-        from fitcheck.analysis.advice import Advisor
-        from fitcheck.report.estimate import show_advice
+        def show_verdict(answer: Estimate) -> None:
+            nonlocal tell
+            spinner.close()
+            shown.append(answer)
+            if as_json:
+                output.warn(answer.warnings)
+            else:
+                from fitcheck.report.estimate import show
+
+                output.show(show(answer, explain))
+            if wants_advice:
+                tell = spinner.enter_context(output.working("Looking for what else fits (Ctrl-C skips this)"))
 
         try:
-            with output.working("Looking for what else fits (Ctrl-C skips this)"):
-                answer.advice = Advisor(estimator, engine).advise(job, answer)
+            api.estimate(
+                model,
+                engine=engine,
+                strict=strict,
+                advise=wants_advice,
+                progress=lambda news: tell(news),
+                answered=show_verdict,
+                **question,
+            )
         except KeyboardInterrupt:
-            if advise:
+            if advise or not shown:
                 raise
-        if answer.advice and not as_json:
-            output.show(show_advice(answer, answer.advice))
+    answer = shown[0]
+    if answer.advice and not as_json:
+        from fitcheck.report.advice import show_advice
+
+        output.show(show_advice(answer, answer.advice))
     output.save_html(answer, html)
     if as_json:
         output.show_json(answer, exclude=None if explain else {"timeline"})
     return answer.verdict.exit_code
 
 
-def _provisional(estimator: Estimator, job: Job) -> str:
+def _provisional(model: str | None, question: Given) -> str:
     """What the spinner says: the formula's figure, where there is one and someone to see it."""
-    try:
-        guess = estimator.estimate(job, "formula") if sys.stderr.isatty() else None
-    except FitcheckError:
-        guess = None
-    return "Tracing the step" + (
-        f"; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB" if guess else ""
-    )
+    if sys.stderr.isatty():
+        with suppress(FitcheckError):  # The trace says what is wrong, if it is wrong for the trace too.
+            guess = api.estimate(model, engine="formula", **question)
+            return f"Tracing the step; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB"
+    return "Tracing the step"

@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.analysis import infer as analysis
-from fitcheck.analysis.estimator import Estimator
+from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import AsJson, Given, NoCache, ProfilePath, takes
+from fitcheck.cli.options import AsJson, CalibrationPath, Given, NoCache, takes
 from fitcheck.report.serving import show
-from fitcheck.sources.models import find_model
 from fitcheck.spec.serving import Serving
 
 
@@ -20,7 +18,7 @@ def infer(
     ],
     *,
     options: Given,
-    profile: ProfilePath = None,
+    calibration: CalibrationPath = None,
     no_cache: NoCache = False,
     as_json: AsJson = False,
 ) -> int:
@@ -30,9 +28,8 @@ def infer(
 
     fitcheck infer Qwen/Qwen3-32B --runtime vllm --gpu h100 --tensor-parallel-size 2
     """
-    serving = Serving.of(**options)
     with output.working("Tracing the model"):
-        answer = analysis.infer(Estimator.of(find_model(model), profile, not no_cache), serving)
+        answer = api.infer(model, calibration=calibration, cache=not no_cache, **options)
     output.warn(answer.warnings if as_json else ())
     output.answer(answer, show, as_json)
     return answer.verdict.exit_code

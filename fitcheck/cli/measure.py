@@ -1,17 +1,16 @@
 """fitcheck measure"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fitcheck.analysis.compare import Predictor, summarize
-from fitcheck.analysis.measuring import add_prediction, measure_job
-from fitcheck.analysis.request import resolve
+from fitcheck import api
+from fitcheck.analysis.runs.compare import summarize
+from fitcheck.analysis.runs.measuring import reports
 from fitcheck.cli import output
-from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, ModelName, NoCache, Recipes, takes
-from fitcheck.report.comparison import markdown_row, show_run
+from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, Like, ModelName, NoCache, Recipes, takes
+from fitcheck.report.comparison import show_run
 from fitcheck.sources.files import write_atomically
 from fitcheck.spec.job import Job
 from fitcheck.spec.run import Comparison, MeasureSettings
@@ -25,6 +24,7 @@ def measure(
     options: Given,
     settings: Given,
     recipe: Recipes = None,
+    like: Like = None,
     no_predict: Annotated[bool, typer.Option("--no-predict", help="Only measure.")] = False,
     no_cache: NoCache = False,
     out: Annotated[
@@ -41,22 +41,25 @@ def measure(
 
     torchrun --nproc-per-node 2 -m fitcheck measure Qwen/Qwen3-0.6B --parallel fsdp2
     """
-    how, request = MeasureSettings.of(**settings), resolve(model, options, recipe or ())
-    output.warn(line for reading in request.recipes for line in reading.warnings)
-    file = measure_job(request, how, output.warn)
-    if os.environ.get("RANK", "0") != "0" and not file.measured.oom:
+    file = api.measure(
+        model,
+        recipe=recipe,
+        like=like,
+        predict=not no_predict,
+        cache=not no_cache,
+        warn=output.warn_once,
+        **options,
+        **settings,
+    )
+    if not reports(file):
         return 0
-    said = len(file.warnings)
-    with output.working("Tracing the same step"):
-        compared = None if no_predict else add_prediction(file, Predictor(use_cache=not no_cache))
-    output.warn(file.warnings[said:])
-    file.markdown_row = markdown_row(compared) if compared else None
     if as_json:
         output.show_json(file)
     else:
-        output.show(show_run(file, compared))
+        output.show(show_run(file, file.compared))
         output.write(f"\n{file.markdown_row}\n" if file.markdown_row else "")
     if out:
         write_atomically(out, file.model_dump_json(indent=1) + "\n")
-    output.save_html(Comparison(runs=[compared], summary=summarize([compared])) if compared else file, html)
+    compared = [file.compared] if file.compared else []
+    output.save_html(Comparison(runs=compared, summary=summarize(compared)) if compared else file, html)
     return 1 if file.measured.oom else 0

@@ -24,15 +24,21 @@ Recipes = Annotated[
         "--recipe", metavar="FILE", help="Read the job from another tool's file; may be repeated.", show_default=False
     ),
 ]
+Like = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TOOL",
+        help="Start from that tool's defaults for a LoRA job: trl, trainer, axolotl, llama-factory or torchtune.",
+        show_default=False,
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.", rich_help_panel=OUTPUT)]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.", rich_help_panel=OUTPUT)
 ]
-ProfilePath = Annotated[
+CalibrationPath = Annotated[
     str | None,
-    typer.Option(
-        "--calibration", "--profile", metavar="FILE", help="A calibration profile, or none. Default: your own."
-    ),
+    typer.Option("--calibration", "--profile", metavar="FILE", help="A calibration file, or none. Default: your own."),
 ]
 RunFiles = Annotated[
     list[str], typer.Argument(metavar="RUN...", help="Run files, folders or globs.", show_default=False)

@@ -85,17 +85,16 @@ def warn_once(line: str) -> None:
 
 def save_html(answer: "Result", path: Path | None) -> None:
     if path is not None:
-        from fitcheck.report.html import page
-        from fitcheck.sources.files import write_atomically
+        from fitcheck import api
 
-        write_atomically(path, page(answer))
+        api.save_html(answer, path)
 
 
 @contextmanager
-def working(message: str) -> Iterator[None]:
-    """A spinner on stderr, where that is a terminal."""
-    with progress(message, quiet=not sys.stderr.isatty()):
-        yield
+def working(message: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on stderr, where that is a terminal. Gives a function that changes its text."""
+    with progress(message, quiet=not sys.stderr.isatty()) as tell:
+        yield tell
 
 
 @contextmanager

@@ -1,10 +1,8 @@
 """fitcheck plan"""
 
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.plan import Planner
-from fitcheck.analysis.request import resolve
+from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import AsJson, Given, Html, ModelName, NoCache, ProfilePath, Recipes, takes
+from fitcheck.cli.options import AsJson, CalibrationPath, Given, Html, Like, ModelName, NoCache, Recipes, takes
 from fitcheck.report import plan as report
 from fitcheck.spec.job import Job
 from fitcheck.spec.plan import PlanSettings
@@ -18,7 +16,8 @@ def plan(
     options: Given,
     settings: Given,
     recipe: Recipes = None,
-    profile: ProfilePath = None,
+    like: Like = None,
+    calibration: CalibrationPath = None,
     no_cache: NoCache = False,
     html: Html = None,
     as_json: AsJson = False,
@@ -29,10 +28,17 @@ def plan(
 
     fitcheck plan Qwen/Qwen3-32B --no-lora --grad-checkpoint --search gpu
     """
-    how, request = PlanSettings.of(**settings), resolve(model, options, recipe or ())
-    output.warn(line for reading in request.recipes for line in reading.warnings)
-    with output.working("Searching"):
-        result = Planner(Estimator.of(request.model, profile, not no_cache), request, how).plan()
-    report.add_commands(result, model, recipe or (), profile)
+    with output.working("Searching") as tell:
+        result = api.plan(
+            model,
+            recipe=recipe,
+            like=like,
+            calibration=calibration,
+            cache=not no_cache,
+            progress=tell,
+            **options,
+            **settings,
+        )
+    output.warn(result.warnings)
     output.answer(result, report.show, as_json, html)
     return 0 if result.choices else 1

@@ -5,15 +5,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.profiler import Profiler
-from fitcheck.analysis.request import resolve
+from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, NoCache, ProfilePath, Recipes, takes
-from fitcheck.replay.snapshot import memory_snapshot
+from fitcheck.cli.options import OUTPUT, AsJson, CalibrationPath, Given, Html, Like, NoCache, Recipes, takes
 from fitcheck.report import profiling as report
-from fitcheck.sources.files import write_atomically
-from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 from fitcheck.spec.profiling import ProfileSettings
 
@@ -29,7 +24,8 @@ def profile(
     options: Given,
     settings: Given,
     recipe: Recipes = None,
-    profile: ProfilePath = None,
+    like: Like = None,
+    calibration: CalibrationPath = None,
     no_cache: NoCache = False,
     explain: Annotated[bool, typer.Option("--explain", help="List every row.", rich_help_panel=OUTPUT)] = False,
     chrome_trace: Annotated[
@@ -48,22 +44,18 @@ def profile(
 
     fitcheck profile examples/resnet.py --gpu t4 --batch-size 64
     """
-    how = ProfileSettings.of(**settings)
-    if target and target.lower().endswith(".py"):
-        from fitcheck.profiling.subject import from_file
-
-        if recipe:
-            raise FitcheckError(f"--recipe describes a transformers job, and {target} defines its own step. Drop it.")
-        profiler = Profiler.of_own_code(from_file(Path(target)), options, how, profile)
-    else:
-        model, job, readings, _ = resolve(target, options, recipe or ())
-        output.warn(line for reading in readings for line in reading.warnings)
-        profiler = Profiler(Estimator.of(model, profile, not no_cache), job, how)
     with output.working("Tracing the step"):
-        result, tape = profiler.profile()
-    if chrome_trace:
-        write_atomically(chrome_trace, report.chrome_trace(result, tape.ops, profiler.roofline.seconds))
-    if snapshot:
-        write_atomically(snapshot, memory_snapshot(tape, profiler.device.target(profiler.job).torch_version))
+        result = api.profile(
+            target,
+            recipe=recipe,
+            like=like,
+            calibration=calibration,
+            cache=not no_cache,
+            chrome_trace=chrome_trace,
+            snapshot=snapshot,
+            **options,
+            **settings,
+        )
+    output.warn(result.warnings if as_json else ())
     output.answer(result, lambda answer: report.show(answer, explain), as_json, html)
     return 1 if result.checkpointing and result.checkpointing.blocks is None else result.verdict.exit_code

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.analysis.command.answer import run_command
+from fitcheck import api
 from fitcheck.cli import output
 from fitcheck.cli.options import OUTPUT, AsJson, Given, Html, takes
 from fitcheck.report.command import show
-from fitcheck.running.attempt import Listener
 from fitcheck.sources.files import write_atomically
 from fitcheck.spec.command import CommandSettings
 
@@ -44,12 +43,9 @@ def run(
 
     fitcheck run --gpu 4090 --largest 1..64 -- python train.py --batch-size {}
     """
-    how = CommandSettings.of(**settings)
+    echo = (lambda text: print(text, end="", file=sys.stderr)) if verbose else None
     with output.progress("starting the command", quiet=verbose) as update, output.ending_on_signals():
-        listener = Listener(update, output.warn_once)
-        if verbose:
-            listener.output = lambda text: print(text, end="", file=sys.stderr)
-        answer = run_command(command or [], how, listener)
+        answer = api.run(command or [], progress=update, warn=output.warn_once, output=echo, **settings)
     if as_json:
         output.warn(answer.warnings)
         output.show_json(answer, exclude=None if explain else {"timeline"})

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fitcheck.measure.probes import Probe
 from fitcheck.profiling import subject, timing, tracing
+from fitcheck.spec.calibration import Rates
 from fitcheck.spec.errors import FitcheckError, did_you_mean
-from fitcheck.spec.profile import Rates
 from fitcheck.spec.profiling import Benchmark, BenchSettings, Timing
 from fitcheck.spec.target import CPU
 from fitcheck.workload.blueprint import DTYPES

@@ -11,7 +11,7 @@ from statistics import fmean
 from rich.console import Group, RenderableType
 
 from fitcheck.report.text import mib, notes, percent, printable, seconds, table, text
-from fitcheck.spec.profile import Calibration
+from fitcheck.spec.calibration import Calibration
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, RunFile
 
 _MOST_ROWS = 200

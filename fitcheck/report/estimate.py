@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.text import VERDICT_STYLES, card_line, flags, mib, notes, parameters, seconds, table, text
-from fitcheck.spec.estimate import Advice, Change, Estimate, Footprint, Moment, RecipeReading, Verdict
+from fitcheck.report.text import VERDICT_STYLES, card_line, flags, mib, notes, parameters, seconds, table
+from fitcheck.spec.estimate import Estimate, Footprint, Moment, Verdict
+from fitcheck.spec.recipe import RecipeReading
 
 # Each component has its own glyph as well as its own colour, so the bar reads without colour.
 _MARKS = [("█", "blue"), ("▚", "cyan"), ("▓", "magenta"), ("▞", "green"), ("▒", "yellow"), ("░", "bright_black")]
@@ -112,7 +113,7 @@ def _recipe(reading: RecipeReading) -> RenderableType:
     given = {name: value for name, value in read.items() if reading.sources.get(name) != "default"}
     defaults = {name: value for name, value in read.items() if name not in given}
     lines = [f"{reading.path} ({reading.tool}): {flags(given)}"] + [f"its defaults: {flags(defaults)}"] * bool(defaults)
-    return Group(notes("recipe ", lines), notes("warning", reading.warnings, "yellow"))
+    return notes("recipe ", lines)
 
 
 def _bar(answer: Footprint) -> Text:
@@ -139,27 +140,3 @@ def _sparkline(timeline: list[Moment], width: int = 60) -> list[str]:
         if moment.phase != phase and at >= len(labels):
             labels, phase = labels.ljust(at) + moment.phase + " ", moment.phase
     return [line, labels.rstrip()]
-
-
-def room(answer: Estimate, advice: Advice) -> str:
-    batch = f"batch {advice.max_batch_size:,} at {answer.job.seq_len:,} tokens"
-    return f"up to {batch}, or {advice.max_seq_len:,} tokens at batch {answer.job.batch_size:,}"
-
-
-def show_advice(answer: Estimate, advice: Advice) -> RenderableType:
-    if answer.verdict is Verdict.FITS:
-        return notes("room   ", [room(answer, advice)])
-    changes = sorted([*advice.changes, *filter(None, [advice.combined])], key=lambda it: it.verdict is not Verdict.FITS)
-    parts: list[RenderableType] = []
-    for keeps, heading in ((True, "Changes that leave the training result the same"), (False, "Changes that alter it")):
-        if listed := [_change(change) for change in changes if change.keeps_result is keeps]:
-            parts += ["", text(heading, "bold"), *listed]
-    if not any(change.verdict is Verdict.FITS for change in changes):
-        parts += ["", text("Nothing that was tried fits this card. `fitcheck plan --search gpu` finds one that does.")]
-    return Group(*parts)
-
-
-def _change(change: Change) -> RenderableType:
-    what = f"{change.title}: saves {mib(change.saving_mib)} MiB, needs {mib(change.process_mib)}; cost: {change.cost}"
-    label = {"fits": "fits ", "tight": "tight", "oom": "short"}[change.verdict]
-    return notes(label, [what, text(flags(change.options), "cyan")], VERDICT_STYLES[change.verdict])

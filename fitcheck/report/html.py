@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fitcheck.report import charts, command, estimate, plan, profiling
+from fitcheck.report.advice import room
 from fitcheck.report.comparison import truth_name
 from fitcheck.report.text import flags, mib, percent, printable
 from fitcheck.spec.command import CommandEstimate
@@ -66,7 +67,7 @@ def _footprint(answer: Footprint, facts: dict[str, str], grouped_by: str) -> Pag
 def _estimate(answer: Estimate) -> Page:
     content, advice = _footprint(answer, estimate.context_lines(answer), "module"), answer.advice
     if advice and advice.max_batch_size:
-        content["facts"]["room"] = estimate.room(answer, advice)
+        content["facts"]["room"] = room(answer, advice)
     changes = [*advice.changes, *filter(None, [advice.combined])] if advice else []
     content["warnings"] += [line for reading in answer.recipes for line in reading.warnings]
     content["tables"] += [

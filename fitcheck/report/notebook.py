@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console, Group, RenderableType
 
-from fitcheck.report import command, comparison, diagnosis, estimate, plan, profiling, serving
+from fitcheck.report import advice, command, comparison, diagnosis, estimate, plan, profiling, serving
 from fitcheck.spec.estimate import Estimate, Result
 
 _FRAME = (
@@ -15,7 +15,7 @@ _FRAME = (
 
 
 def _estimate(answer: Estimate) -> RenderableType:
-    return Group(estimate.show(answer), *([estimate.show_advice(answer, answer.advice)] if answer.advice else []))
+    return Group(estimate.show(answer), *([advice.show_advice(answer, answer.advice)] if answer.advice else []))
 
 
 _VIEWS: dict[str, Any] = {

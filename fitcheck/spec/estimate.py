@@ -6,6 +6,7 @@ from typing import Any, Literal
 from fitcheck.spec.base import Spec
 from fitcheck.spec.gpu import Card
 from fitcheck.spec.job import Job
+from fitcheck.spec.recipe import RecipeReading
 
 COMPONENTS = {
     "weight": "base weights",
@@ -142,6 +143,10 @@ class Change(Spec):
     process_mib: float
     saving_mib: float
     step_seconds: float | None
+    recipe_lines: list[str] = []
+    """The change as lines for the user's recipe."""
+    code_lines: list[str] = []
+    """The lines of Python that make a change for which no tool has a switch."""
 
 
 class Advice(Spec):
@@ -150,18 +155,6 @@ class Advice(Spec):
     changes: list[Change] = []
     combined: Change | None = None
     """Several changes at once, where no single one is enough."""
-
-
-class RecipeReading(Spec):
-    """What was taken from another tool's file."""
-
-    path: str
-    tool: str
-    model: str | None = None
-    options: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    """For each option, the key that set it, or the tool's default."""
-    warnings: list[str] = []
 
 
 class Footprint(Result):

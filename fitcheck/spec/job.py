@@ -53,6 +53,7 @@ class Job(Options):
     seq_len: int = option(2048, BATCH, "Tokens in the longest sequence.", ge=1, le=MAX_SEQ_LEN)
     grad_accum: int = option(1, BATCH, "Batches for each optimizer step.", ge=1, le=1 << 16)
     padded: bool = option(False, BATCH, "Batches hold padding, so attention gets a mask.")
+    mixed_padding: bool = option(False, BATCH, "Some batches hold padding and some do not: the worse kind decides.")
     packing: bool = option(False, BATCH, "Each row packs several sequences, told apart by position ids.")
     eval_batch_size: int | None = option(None, BATCH, "Also evaluate, with this batch.", ge=1, le=MAX_BATCH)
     eval_samples: int | None = option(

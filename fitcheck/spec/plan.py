@@ -27,6 +27,7 @@ class Choice(Spec):
     options: dict[str, Any]
     """All that `estimate` needs beside the model and any recipe."""
     recipe_lines: list[str] = []
+    code_lines: list[str] = []
     job: Job
     gpu: Card
     process_mib: float
@@ -54,3 +55,4 @@ class Plan(Result):
     map_choice: int | None = None
     """The number, from 1, of the choice whose settings the map is for. Absent if it is for the job as given."""
     notes: list[str] = []
+    warnings: list[str] = []

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from fitcheck.spec.base import Options, Spec, option
+from fitcheck.spec.calibration import Rates
 from fitcheck.spec.estimate import Estimate, Result
-from fitcheck.spec.profile import Rates
 
 OWN_CODE = "your own code"
 """The origin of a model that no config describes."""

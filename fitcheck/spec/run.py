@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from fitcheck.spec.base import Options, Spec, option
 from fitcheck.spec.estimate import Result
@@ -93,6 +94,8 @@ class RunFile(Result):
     null_gpu: bool = False
     """No GPU was involved: `measured` holds the null GPU's figures, with no step time and no context."""
     assumptions: list[str] = []
+    compared: SkipJsonSchema["ComparedRun | None"] = Field(None, exclude=True)
+    """Only on what `measure` returns: each figure beside its prediction. It is not stored."""
 
 
 class Check(Spec):

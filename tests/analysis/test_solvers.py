@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fitcheck
-from fitcheck.analysis import solvers
+from fitcheck.analysis.attribution import solvers
 from fitcheck.measure.probes import CpuProbe
 
 

@@ -8,9 +8,9 @@ import tiny
 from runs import invented_run, older_run
 from support import estimate
 
-from fitcheck.analysis.compare import Predictor
-from fitcheck.analysis.levers import levers
-from fitcheck.analysis.measuring import add_prediction
+from fitcheck.analysis.runs.compare import Predictor
+from fitcheck.analysis.runs.measuring import add_prediction
+from fitcheck.analysis.search.levers import levers
 from fitcheck.replay.snapshot import memory_snapshot
 from fitcheck.replay.tape import Allocation, Tape
 from fitcheck.sources.places import torch_release

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import estimate
 
-from fitcheck.analysis.verdict import Margins, judge
+from fitcheck.analysis.estimate.verdict import Margins, judge
 from fitcheck.replay.tape import Allocation, Mark, Tape
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB

@@ -69,7 +69,7 @@ def test_warnings(options, warning, model, cli):
 
 
 def test_a_crash_never_exits_1(model, cli, monkeypatch):
-    monkeypatch.setattr("fitcheck.cli.estimate.resolve", lambda *_: 1 / 0)
+    monkeypatch.setattr("fitcheck.analysis.request.resolve", lambda *_: 1 / 0)
     outcome = cli("estimate", model)
     assert (outcome.code, outcome.err.count("\n")) == (2, 1)
 

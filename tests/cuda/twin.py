@@ -8,10 +8,10 @@ from functools import cache
 import pytest
 import torch
 
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.measuring import measure_job
+from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.null_card import null_card
 from fitcheck.analysis.request import Request
+from fitcheck.analysis.runs.measuring import measure_job
 from fitcheck.nullgpu import cluster, library
 from fitcheck.nullgpu.attach import attach
 from fitcheck.sources.gpus import find_gpu

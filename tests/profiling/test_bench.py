@@ -4,7 +4,7 @@ import io
 import pytest
 
 from fitcheck.profiling import timing
-from fitcheck.sources.profiles import find_profile
+from fitcheck.sources.calibrations import find_calibration
 
 
 def test_rates_follow_from_the_work_and_the_time(cli):
@@ -16,7 +16,7 @@ def test_rates_follow_from_the_work_and_the_time(cli):
 
 def test_saved_rates_are_the_ones_reported(cli):
     answer = cli("bench --quick --device cpu --ops matmul,elementwise --dtypes fp32 --save --json").json
-    assert find_profile(None)[0].devices["cpu"].rates.model_dump() == answer["rates"]
+    assert find_calibration(None)[0].devices["cpu"].rates.model_dump() == answer["rates"]
 
 
 def test_a_typo_gets_the_nearest_operator(cli):

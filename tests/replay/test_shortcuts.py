@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 
-from fitcheck.analysis.verdict import Margins, judge, layout_doubts
+from fitcheck.analysis.estimate.verdict import Margins, judge, layout_doubts
 from fitcheck.replay.interpolate import NotCovered, between
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape

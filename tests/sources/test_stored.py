@@ -6,8 +6,8 @@ import tomllib
 import pytest
 from support import ROOT
 
+from fitcheck.sources.calibrations import find_calibration
 from fitcheck.sources.gpus import all_gpus
-from fitcheck.sources.profiles import find_profile
 from fitcheck.sources.runs import read_runs
 
 
@@ -30,7 +30,7 @@ def test_run_files(path, cli):
 @stored("profile-*.json")
 def test_profiles(path):
     written = json.loads(path.read_text("utf-8"))
-    assert as_far_as(find_profile(path)[0].model_dump(mode="json"), written) == written
+    assert as_far_as(find_calibration(path)[0].model_dump(mode="json"), written) == written
 
 
 @stored("gpus-*.toml")

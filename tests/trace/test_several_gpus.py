@@ -54,8 +54,8 @@ def test_qlora_under_fsdp_shards_the_packed_weights(parallel):
 # Rajbhandari et al., 2019, figure 1, with K = 12.
 @pytest.mark.parametrize(("stage", "model_states"), [(1, 4 + 12 / 8), (2, 2 + 14 / 8), (3, 16 / 8)])
 def test_zero(stage, model_states):
-    from fitcheck.analysis.breakdown import by_kind, on_device
-    from fitcheck.analysis.tapes import get_tape
+    from fitcheck.analysis.estimate.breakdown import by_kind, on_device
+    from fitcheck.analysis.estimate.tapes import get_tape
     from fitcheck.spec.job import Job
     from fitcheck.spec.target import Target
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fitcheck.analysis import breakdown, verdict
-from fitcheck.analysis.prediction import predict
+from fitcheck.analysis.estimate import breakdown, verdict
+from fitcheck.analysis.estimate.prediction import predict
 from fitcheck.replay.player import replay
 from fitcheck.replay.tape import Allocation, Tape
 from fitcheck.running.reports import Failure, Report

@@ -1,8 +1,8 @@
 """What the user should know beside the figure of a run."""
 
-from fitcheck.analysis import caveats
 from fitcheck.analysis.command import failures
 from fitcheck.analysis.command.cards import Judged
+from fitcheck.analysis.estimate import caveats
 from fitcheck.nullgpu.stated_reads import sentences
 from fitcheck.running.attempt import Attempt
 from fitcheck.running.reports import DataSeen, Failure

@@ -3,7 +3,7 @@
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, whole, word
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 
 def read(keys: Keys, half: str) -> RecipeReading:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fitcheck.sources.recipes.document import Document
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 # Keys that cannot change the memory of a step: data, schedules, logging, saving and the like.
 _HARMLESS = re.compile(

@@ -6,7 +6,7 @@ from typing import Any
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, whole, word
 from fitcheck.spec.errors import Unsupported
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 _ZERO_SIZES = {
     "zero_reduce_bucket": "reduce_bucket_size",

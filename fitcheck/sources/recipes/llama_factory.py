@@ -2,7 +2,7 @@
 
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, whole, word
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 
 def read(keys: Keys, half: str) -> RecipeReading:

@@ -2,7 +2,7 @@
 
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, word
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 _TASKS = {"seq_cls": "sequence-classification", "token_cls": "token-classification"}
 

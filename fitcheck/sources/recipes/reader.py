@@ -8,9 +8,9 @@ from fitcheck.sources.recipes import axolotl, common, launchers, llama_factory, 
 from fitcheck.sources.recipes.document import Document, load
 from fitcheck.sources.recipes.keys import Keys, whole, word
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.estimate import RecipeReading
 from fitcheck.spec.job import LORA_OPTIONS, Job
 from fitcheck.spec.model import Model
+from fitcheck.spec.recipe import RecipeReading
 
 # A tool, the keys that give it away, and its reader. The first to match wins.
 TOOLS: list[tuple[str, str, Callable[[Keys, str], RecipeReading]]] = [

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, word
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 _OPTIMIZERS = {
     "adamw": "adamw",

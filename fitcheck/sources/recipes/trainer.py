@@ -4,7 +4,7 @@ import re
 
 from fitcheck.sources.recipes import common
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, word
-from fitcheck.spec.estimate import RecipeReading
+from fitcheck.spec.recipe import RecipeReading
 
 _TRL_KEYS = {
     "use_peft",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from fitcheck.analysis.attribution import last_step
+from fitcheck.analysis.attribution.costs import last_step
 from fitcheck.replay.tape import Op, Tape
 
 _NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from fitcheck.analysis import caveats, search
-from fitcheck.analysis.estimator import Device, Estimator
-from fitcheck.analysis.vllm import Server, experts_per_token
+from fitcheck.analysis.estimate import caveats
+from fitcheck.analysis.estimate.device import ChosenGpu
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.search import sizes as search
+from fitcheck.analysis.serving.vllm import Server, experts_per_token
 from fitcheck.sources import cache
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import Unsupported
@@ -67,7 +69,7 @@ def _decode_ceiling(
     return gpu.bandwidth_gb_s and rows * gpu.bandwidth_gb_s * 1e9 / read
 
 
-def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device: Device) -> dict[str, Any]:
+def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device: ChosenGpu) -> dict[str, Any]:
     answer = estimator.estimate(job, detail=False)
     figures = answer.predicted
     most = search.largest_batch(lambda other: estimator.estimate(other, detail=False), job)
@@ -102,7 +104,7 @@ def _with_transformers(estimator: Estimator, serving: Serving, job: Job, device:
     }
 
 
-def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: Device) -> dict[str, Any]:
+def _with_vllm(estimator: Estimator, serving: Serving, job: Job, device: ChosenGpu) -> dict[str, Any]:
     model, gpu = estimator.model, device.gpu
     inventory = _inventory(estimator, job)
     server = Server(inventory, serving, gpu, mxfp4=model.quantization.get("quant_method") == "mxfp4")

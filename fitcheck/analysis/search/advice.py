@@ -1,18 +1,20 @@
 """What else would fit, or what to change so that this does. Every figure is a trace's."""
 
+from collections.abc import Callable
 from typing import Any
 
-from fitcheck.analysis import search
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.levers import Lever, levers
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.request import Request
+from fitcheck.analysis.search import sizes as search
+from fitcheck.analysis.search.levers import Lever, levers
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Advice, Change, Estimate, Verdict
 from fitcheck.spec.job import Job
 
 
 class Advisor:
-    def __init__(self, estimator: Estimator, engine: str = "trace") -> None:
-        self.engine = engine
+    def __init__(self, estimator: Estimator, request: Request, engine: str, progress: Callable[[str], None]) -> None:
+        self.request, self.engine, self.progress = request, engine, progress
         self.estimator, self.model = estimator, estimator.model
         self._answers: dict[str, Estimate] = {}
 
@@ -32,7 +34,8 @@ class Advisor:
     def levers(self, job: Job, answer: Estimate) -> list[Lever]:
         return list(levers(self.model, job, answer, self.estimator.device(job).gpu.half))
 
-    def advise(self, job: Job, answer: Estimate) -> Advice:
+    def advise(self, answer: Estimate) -> Advice:
+        job = self.request.job
         self._answers[job.model_dump_json()] = answer
         if answer.verdict is Verdict.FITS:
             batch = search.largest_batch(self.ask, job)

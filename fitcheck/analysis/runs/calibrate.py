@@ -6,12 +6,19 @@ from collections.abc import Callable
 from statistics import fmean, linear_regression, median
 from typing import NamedTuple, TypeVar
 
-from fitcheck.analysis.compare import Predictor, predicted_runs
-from fitcheck.analysis.traced import kernel_key
+from fitcheck.analysis.estimate.traced import kernel_key
+from fitcheck.analysis.runs.compare import Predictor, predicted_runs
 from fitcheck.sources.gpus import all_gpus
 from fitcheck.sources.runs import Run
+from fitcheck.spec.calibration import (
+    REFERENCE_SEQ_LEN,
+    Calibration,
+    CalibrationFile,
+    DeviceCalibration,
+    Finding,
+    KernelFit,
+)
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.profile import REFERENCE_SEQ_LEN, Calibration, DeviceProfile, Finding, KernelFit, Profile
 
 FEWEST_JOBS = 3
 FEWEST_JOBS_FOR_A_SLOPE, FEWEST_LENGTHS_FOR_A_SLOPE = 6, 3
@@ -39,7 +46,7 @@ class Sample(NamedTuple):
         return self.measured / self.predicted
 
 
-def calibrate(runs: list[Run], skipped: list[str], profile: Profile, use_cache: bool = True) -> Calibration:
+def calibrate(runs: list[Run], skipped: list[str], profile: CalibrationFile, use_cache: bool = True) -> Calibration:
     """`profile` is what is known already; devices without runs here keep their entries."""
     result = Calibration(profile=profile, findings=[], runs=0, duplicates=[], outliers=[], skipped=skipped)
     result.skipped += [
@@ -50,7 +57,7 @@ def calibrate(runs: list[Run], skipped: list[str], profile: Profile, use_cache: 
     if not groups:
         raise FitcheckError(f"no run can calibrate anything: {[*result.outliers, *result.skipped][-1]}")
     for device in {device for device, _ in groups}:
-        kept = profile.devices.get(device, DeviceProfile())
+        kept = profile.devices.get(device, DeviceCalibration())
         profile.devices[device] = kept.model_copy(update={"kernels": dict(kept.kernels)})
     for (device, quantity), samples in sorted(groups.items()):
         samples = _without_outliers(samples, quantity, result)
@@ -81,9 +88,9 @@ def _distinct(runs: list[Run], result: Calibration) -> list[Run]:
 
 def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tuple[str, str], list[Sample]]:
     groups = defaultdict(list)
-    rates = {key: DeviceProfile(rates=it.rates) for key, it in result.profile.devices.items()}
+    rates = {key: DeviceCalibration(rates=it.rates) for key, it in result.profile.devices.items()}
     for run, (predicted, _) in predicted_runs(
-        runs, result.skipped, Predictor(Profile(devices=rates), use_cache=use_cache)
+        runs, result.skipped, Predictor(CalibrationFile(devices=rates), use_cache=use_cache)
     ):
         measured, job, gpu = run.file.measured, run.job, run.gpu()
         if gpu is None or measured.peak_allocated_mib is None or run.file.mode != "train":
@@ -95,7 +102,7 @@ def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tupl
             continue
         result.runs += 1
         if gpu.key not in all_gpus():
-            result.profile.devices.setdefault(gpu.key, DeviceProfile()).gpu = gpu
+            result.profile.devices.setdefault(gpu.key, DeviceCalibration()).gpu = gpu
         pairs = {
             kernel_key(predicted["attention"], job): (predicted["peak_reserved_mib"], measured.peak_reserved_mib),
             "context": (predicted["context_mib"], measured.cuda_context_mib if job.num_gpus == 1 else None),
@@ -146,7 +153,7 @@ Outcome = tuple[float, float | None, str]
 _TOO_FEW, _NO_BETTER = f"default kept: fewer than {FEWEST_JOBS} distinct jobs", "default kept: a fit is no better"
 
 
-def _learn_context(samples: list[Sample], profile: DeviceProfile, _: str) -> Outcome:
+def _learn_context(samples: list[Sample], profile: DeviceCalibration, _: str) -> Outcome:
     """The context is read directly, so one run is enough to know it."""
 
     def fit(some: list[Sample]) -> float:
@@ -159,7 +166,7 @@ def _learn_context(samples: list[Sample], profile: DeviceProfile, _: str) -> Out
     return before, after, f"{profile.context_mib:,.0f} MiB" if better else _NO_BETTER
 
 
-def _learn_time(samples: list[Sample], profile: DeviceProfile, _: str) -> Outcome:
+def _learn_time(samples: list[Sample], profile: DeviceCalibration, _: str) -> Outcome:
     def fit(some: list[Sample]) -> float:
         return median(it.ratio for it in some)
 
@@ -185,7 +192,7 @@ def _sloped(samples: list[Sample]) -> KernelFit:
     return KernelFit(residual_pct=max(-99, intercept), slope_pct=slope, seq_len_range=(min(lengths), max(lengths)))
 
 
-def _learn_layout(samples: list[Sample], profile: DeviceProfile, kernel: str) -> Outcome:
+def _learn_layout(samples: list[Sample], profile: DeviceCalibration, kernel: str) -> Outcome:
     before = _error(samples)
     may_slope = (
         len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE

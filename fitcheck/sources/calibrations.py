@@ -8,15 +8,15 @@ from pydantic import ValidationError
 
 from fitcheck.sources.files import read_json_object, write_atomically
 from fitcheck.sources.places import config_folder
+from fitcheck.spec.calibration import CalibrationFile
 from fitcheck.spec.errors import FitcheckError, describe_invalid
-from fitcheck.spec.profile import Profile
 
 
 def default_path() -> Path:
     return config_folder() / "profile.json"
 
 
-def find_profile(path: str | Path | None) -> tuple[Profile | None, Path]:
+def find_calibration(path: str | Path | None) -> tuple[CalibrationFile | None, Path]:
     """The given file, or the user's own if there is one. "none" asks for no profile."""
     found = default_path() if path is None else Path(path)
     if not os.path.exists(found) if path is None else str(path).lower() == "none":  # noqa: PTH110 - never raises
@@ -27,20 +27,20 @@ def find_profile(path: str | Path | None) -> tuple[Profile | None, Path]:
     if "devices" not in data:
         raise FitcheckError(f"{found} is not a calibration profile. Make one with `fitcheck calibrate`.")
     try:
-        return Profile.model_validate(data), found
+        return CalibrationFile.model_validate(data), found
     except ValidationError as error:
         raise FitcheckError(f"{found}: {describe_invalid(error)}. Fix it, or pass --calibration none.") from None
 
 
-def existing_profile(path: Path) -> Profile:
+def existing_calibration(path: Path) -> CalibrationFile:
     """What a new profile at this path builds on. A damaged one is kept aside when the new one is saved."""
     try:
-        return find_profile(path)[0] or Profile()
+        return find_calibration(path)[0] or CalibrationFile()
     except FitcheckError:
-        return Profile()
+        return CalibrationFile()
 
 
-def save_profile(profile: Profile, path: Path) -> Path | None:
+def save_calibration(profile: CalibrationFile, path: Path) -> Path | None:
     """Returns where the file that was there before is kept."""
     now, kept = datetime.now(UTC), None
     if path.is_file():

@@ -1,16 +1,15 @@
 """Searches settings, sizes and cards. Options that the user gave are never changed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any
 
-from fitcheck.analysis import search
-from fitcheck.analysis.advice import Advisor
-from fitcheck.analysis.estimator import Estimator
+from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
+from fitcheck.analysis.search import sizes as search
+from fitcheck.analysis.search.advice import Advisor
 from fitcheck.sources.gpus import all_gpus
-from fitcheck.sources.recipes.edits import lines_for
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Estimate, Verdict
 from fitcheck.spec.gpu import Card
@@ -30,11 +29,13 @@ _IMPLIES = {
 
 
 class Planner:
-    def __init__(self, estimator: Estimator, request: Request, settings: PlanSettings) -> None:
+    def __init__(
+        self, estimator: Estimator, request: Request, settings: PlanSettings, progress: Callable[[str], None]
+    ) -> None:
         if settings.price_per_hour is not None and settings.tokens is None:
             raise FitcheckError("--price-per-hour needs --tokens. Add the number of tokens to train on.")
         estimator.interpolate = False  # Every recommendation stands on a trace of its own.
-        self.advisor, self.request, self.settings = Advisor(estimator), request, settings
+        self.advisor, self.request, self.settings = Advisor(estimator, request, "trace", progress), request, settings
         self.job, self.device = request.job, estimator.device(request.job)
         self.fixed = {*request.fixed, *(name for given in request.fixed for name in _IMPLIES.get(given, ()))}
         self.notes: list[str] = []
@@ -58,6 +59,7 @@ class Planner:
             map=self._map(found[mapped - 1][1] if mapped else {}) if has_map else [],
             map_choice=mapped if has_map else None,
             notes=self.notes,
+            warnings=self.request.warnings,
         )
 
     def _size(self) -> Iterator[Found]:
@@ -227,12 +229,11 @@ class Planner:
         changes = {name: value for name, value in changes.items() if value != getattr(self.job, name)}
         speed, settings = _tokens_per_second(answer), self.settings
         hours = settings.tokens / speed / 3600 if settings.tokens and speed else None
-        recipes = self.request.recipes
         return Choice(
             title=title,
             changes=changes,
             options=self.request.fixed | changes,
-            recipe_lines=lines_for(recipes[0].tool, changes) if recipes else [],
+            recipe_lines=self.request.recipe_lines(changes),
             job=answer.job,
             gpu=answer.gpu,
             process_mib=answer.predicted.process_mib,

@@ -4,24 +4,25 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from fitcheck.analysis import breakdown, caveats, verdict
-from fitcheck.analysis.prediction import predict_job
-from fitcheck.analysis.step_time import step_seconds
-from fitcheck.analysis.tapes import get_tape
+from fitcheck.analysis.estimate import breakdown, caveats, verdict
+from fitcheck.analysis.estimate.device import ChosenGpu
+from fitcheck.analysis.estimate.prediction import predict_job
+from fitcheck.analysis.estimate.step_time import step_seconds
+from fitcheck.analysis.estimate.tapes import get_tape
 from fitcheck.replay.cards import split_by_card
 from fitcheck.replay.player import count_live_bytes
 from fitcheck.replay.tape import Tape
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
+from fitcheck.spec.calibration import DeviceCalibration, KernelFit
 from fitcheck.spec.estimate import Prediction, Share, Verdict
 from fitcheck.spec.job import Job
-from fitcheck.spec.profile import DeviceProfile, KernelFit
 
 if TYPE_CHECKING:
-    from fitcheck.analysis.estimator import Device, Estimator
+    from fitcheck.analysis.estimate.estimator import Estimator
 
 
-def by_trace(estimator: "Estimator", job: Job, device: "Device", detail: bool) -> dict[str, Any]:
+def by_trace(estimator: "Estimator", job: Job, device: ChosenGpu, detail: bool) -> dict[str, Any]:
     if job.parallel == "device-map":  # The placement depends on the cards' size.
         job = job.model_copy(update={"vram_mib": int(device.gpu.capacity_mib - device.gpu.context)})
     settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate, "serving": estimator.serving}
@@ -38,7 +39,7 @@ def kernel_key(attention: str | None, job: Job) -> str:
 
 
 def from_tape(
-    tape: Tape, job: Job, device: "Device", detail: bool = True, skewed: Tape | None = None
+    tape: Tape, job: Job, device: ChosenGpu, detail: bool = True, skewed: Tape | None = None
 ) -> dict[str, Any]:
     gpu, calibration = device.gpu, device.calibration
     margins = _margins(tape, job, device)
@@ -73,7 +74,7 @@ def from_tape(
     return dict(to_jsonable_python(figures))
 
 
-def on_cpu(tape: Tape, job: Job, calibration: DeviceProfile) -> Prediction:
+def on_cpu(tape: Tape, job: Job, calibration: DeviceCalibration) -> Prediction:
     """The CPU has no caching allocator and no context: all three tiers are the live bytes."""
     played = count_live_bytes(tape)
     peak = played.peak.peak_allocated
@@ -81,7 +82,7 @@ def on_cpu(tape: Tape, job: Job, calibration: DeviceProfile) -> Prediction:
     return predict_job(tape, judged, job, 0, step_seconds(tape.ops, job, None, calibration))
 
 
-def _margins(tape: Tape, job: Job, device: "Device") -> verdict.Margins:
+def _margins(tape: Tape, job: Job, device: ChosenGpu) -> verdict.Margins:
     gpu, calibration = device.gpu, device.calibration
     if calibration.context_mib is not None:
         gpu = gpu.model_copy(update={"context_mib": calibration.context_mib, "context_range_mib": None})

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fitcheck.analysis import caveats
-from fitcheck.analysis.compare import Predictor, compare_run
+from fitcheck.analysis.estimate import caveats
 from fitcheck.analysis.null_card import null_card
 from fitcheck.analysis.request import Request
+from fitcheck.analysis.runs.compare import Predictor, compare_run
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import choose_gpu
 from fitcheck.sources.places import library_versions, modelled_release, null_gpu_folder
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
-def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[list[str]], None]) -> RunFile:
-    """`tell` gets the preflight's remarks before the run begins."""
+def measure_job(request: Request, settings: MeasureSettings, warn: Callable[[str], None]) -> RunFile:
+    """`warn` gets the preflight's remarks before the run begins."""
     job = request.job
     if "WORLD_SIZE" in os.environ and "num_gpus" not in job.given:
         job = job.but(num_gpus=int(os.environ["WORLD_SIZE"]))
@@ -54,7 +54,8 @@ def measure_job(request: Request, settings: MeasureSettings, tell: Callable[[lis
             f"the step runs on the installed torch {library_versions()['torch']}."
         )
     preflight.refuse_what_cannot_run(job, gpu is not None)
-    tell(notes)
+    for note in (*request.warnings, *notes):
+        warn(note)
     job = job.but(gpu=gpu and gpu.key, vram_mib=None, torch_version=release_name(release))
     if on_null_gpu:
         with null.hollow_model(request.model, job) as model, null.naming_what_is_missing():
@@ -111,12 +112,18 @@ def _open_null_gpu(job: Job, notes: list[str]) -> "Probe":
     return NullProbe(gpu)
 
 
-def add_prediction(file: RunFile, predictor: Predictor) -> ComparedRun | None:
+def reports(file: RunFile) -> bool:
+    """Under torchrun the first rank speaks for all, unless another ran out of memory."""
+    return os.environ.get("RANK", "0") == "0" or bool(file.measured.oom)
+
+
+def add_prediction(file: RunFile, predictor: Predictor, warn: Callable[[str], None]) -> ComparedRun | None:
     """A prediction that fails must not cost the measurement."""
     try:
         predicted, verdict = predictor.predict(Run("this run", file), file.job.torch_version if file.job else None)
     except FitcheckError as error:
         file.warnings.append(f"There is no prediction: {error}")
+        warn(file.warnings[-1])
         return None
     compared = compare_run(Run("this run", file), predicted, verdict)
     file.predicted, file.error_pct = predicted, compared.error_pct

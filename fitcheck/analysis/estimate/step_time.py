@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from fitcheck.replay.tape import Op
+from fitcheck.spec.calibration import DeviceCalibration, Rates
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import MOST_BATCHES_RUN, Job
-from fitcheck.spec.profile import DeviceProfile, Rates
 
 
 class Efficiency(NamedTuple):
@@ -38,7 +38,7 @@ class Roofline(NamedTuple):
         return op.calls * max(op.flops / rate, op.nbytes / (self.rates.bandwidth_gb_s * 1e9), launch)
 
 
-def roofline(gpu: Gpu | None, profile: DeviceProfile) -> Roofline | None:
+def roofline(gpu: Gpu | None, profile: DeviceCalibration) -> Roofline | None:
     """From benchmarked rates if there are any, else from the data sheet; None if neither is known."""
     if gpu is None:
         return Roofline(profile.rates, attention=0.5) if profile.rates else None
@@ -54,7 +54,7 @@ def roofline(gpu: Gpu | None, profile: DeviceProfile) -> Roofline | None:
     return Roofline(rates, share.attention, gpu.link_gb_s)
 
 
-def step_seconds(ops: list[Op], job: Job, gpu: Gpu | None, profile: DeviceProfile) -> float | None:
+def step_seconds(ops: list[Op], job: Job, gpu: Gpu | None, profile: DeviceCalibration) -> float | None:
     """One optimizer step, with all the batches that it accumulates."""
     model = roofline(gpu, profile)
     if model is None:

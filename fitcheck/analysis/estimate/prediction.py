@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fitcheck.analysis import breakdown
-from fitcheck.analysis.verdict import Judgement
+from fitcheck.analysis.estimate import breakdown
+from fitcheck.analysis.estimate.verdict import Judgement
 from fitcheck.replay.tape import HOST, PAGED, Tape, layer_index
 from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import Prediction

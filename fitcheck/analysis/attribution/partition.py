@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from fitcheck.analysis import solvers
-from fitcheck.analysis.attribution import last_step
+from fitcheck.analysis.attribution import solvers
+from fitcheck.analysis.attribution.costs import last_step
 from fitcheck.replay.player import replay
 from fitcheck.replay.tape import Op, Tape
 from fitcheck.spec.base import MIB

@@ -36,7 +36,7 @@ class Rates(Spec):
     launch_us: float = Field(ge=0)
 
 
-class DeviceProfile(Spec):
+class DeviceCalibration(Spec):
     context_mib: float | None = Field(None, ge=0)
     kernels: dict[str, KernelFit] = {}
     time_factor: float = Field(1, gt=0)
@@ -45,10 +45,10 @@ class DeviceProfile(Spec):
     """The card itself, where no table has it."""
 
 
-class Profile(Spec):
+class CalibrationFile(Spec):
     schema_version: Literal[1] = 1
     written: str = ""
-    devices: dict[str, DeviceProfile] = {}
+    devices: dict[str, DeviceCalibration] = {}
 
 
 class Finding(Spec):
@@ -63,7 +63,7 @@ class Finding(Spec):
 
 
 class Calibration(Result):
-    profile: Profile
+    profile: CalibrationFile
     findings: list[Finding]
     runs: int
     duplicates: list[str]

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from fitcheck.analysis.estimator import Device, Estimator
-from fitcheck.analysis.tapes import get_tape
-from fitcheck.analysis.traced import on_cpu
+from fitcheck.analysis.estimate.device import ChosenGpu
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.estimate.tapes import get_tape
+from fitcheck.analysis.estimate.traced import on_cpu
 from fitcheck.sources.runs import Run
+from fitcheck.spec.calibration import CalibrationFile, DeviceCalibration
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Verdict
 from fitcheck.spec.job import Job
-from fitcheck.spec.profile import DeviceProfile, Profile
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, Measurement, TierSummary
 from fitcheck.spec.target import CPU
 
@@ -38,8 +39,10 @@ _NOTICEABLE = 0.01
 class Predictor:
     """Predicts runs, each distinct one once."""
 
-    def __init__(self, profile: Profile | None = None, engine: str = "trace", use_cache: bool = True) -> None:
-        self.profile, self.engine, self.use_cache = profile or Profile(), engine, use_cache
+    def __init__(
+        self, calibration: CalibrationFile | None = None, engine: str = "trace", use_cache: bool = True
+    ) -> None:
+        self.calibration, self.engine, self.use_cache = calibration or CalibrationFile(), engine, use_cache
         self._known: dict[str, tuple[Figures, Verdict | None]] = {}
 
     def predict(self, run: Run, torch_version: str | None = None) -> tuple[Figures, Verdict | None]:
@@ -56,15 +59,15 @@ class Predictor:
 
     def _predict(self, run: Run, job: Job) -> tuple[Figures, Verdict | None]:
         model, gpu = run.model(), run.gpu()
-        calibration = self.profile.devices.get(gpu.key if gpu else "cpu")
+        calibration = self.calibration.devices.get(gpu.key if gpu else "cpu")
         serving = run.file.mode == "infer"
         if gpu is None:
             tape = get_tape(model, job, CPU, use_cache=self.use_cache, serving=serving)
-            figures = on_cpu(tape, job, calibration or DeviceProfile()).model_dump()
+            figures = on_cpu(tape, job, calibration or DeviceCalibration()).model_dump()
             return figures | dict.fromkeys(
                 ("peak_reserved_mib", "process_mib", "process_low_mib", "process_high_mib")
             ), None
-        estimator, device = Estimator(model, self.use_cache, serving=serving), Device(gpu, profile=calibration)
+        estimator, device = Estimator(model, self.use_cache, serving=serving), ChosenGpu(gpu, learned=calibration)
         answer = estimator.estimate(job, self.engine, detail=False, device=device)
         return answer.predicted.model_dump(), answer.verdict
 

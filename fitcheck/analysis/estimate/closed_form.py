@@ -1,7 +1,8 @@
 """The formula engine, as the plain figures of an Estimate."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fitcheck.analysis.estimate.device import ChosenGpu
 from fitcheck.formula.decoder import Decoder
 from fitcheck.formula.memory import closed_form
 from fitcheck.spec.base import MIB
@@ -9,14 +10,11 @@ from fitcheck.spec.estimate import Term, Verdict
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 
-if TYPE_CHECKING:
-    from fitcheck.analysis.estimator import Device
-
 _DOUBT = 0.05
 """How far the closed form may lie from the trace."""
 
 
-def by_formula(model: Model, job: Job, device: "Device") -> dict[str, Any]:
+def by_formula(model: Model, job: Job, device: ChosenGpu) -> dict[str, Any]:
     """A formula cannot see the allocator. It allows for one stranded block of the largest activation; the band, two."""
     form = closed_form(Decoder.of(model), job, device.target(job))
     context = (device.calibration.context_mib or device.gpu.context) * MIB

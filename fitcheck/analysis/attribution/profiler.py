@@ -1,23 +1,26 @@
 """Profiles an entry file, a module in memory or a transformers job."""
 
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fitcheck.analysis import attribution, caveats, partition, search
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.step_time import Roofline, roofline, step_seconds
-from fitcheck.analysis.traced import from_tape
+from fitcheck.analysis.attribution import costs as attribution
+from fitcheck.analysis.attribution import partition
+from fitcheck.analysis.estimate import caveats
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.estimate.step_time import Roofline, roofline, step_seconds
+from fitcheck.analysis.estimate.traced import from_tape
+from fitcheck.analysis.search import sizes as search
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
 from fitcheck.sources.places import torch_release
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
+from fitcheck.spec.calibration import DeviceCalibration, Rates
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import MOST_BATCHES_RUN, Job
 from fitcheck.spec.model import Model
-from fitcheck.spec.profile import DeviceProfile, Rates
 from fitcheck.spec.profiling import OWN_CODE, ModelProfile, ProfileSettings, RealRun
 from fitcheck.spec.target import CPU, Target
 
@@ -45,13 +48,17 @@ class Profiler:
 
     @classmethod
     def of_own_code(
-        cls, subject: "Subject", options: dict[str, Any], settings: ProfileSettings, profile: str | Path | None
+        cls,
+        subject: "Subject",
+        options: dict[str, Any],
+        settings: ProfileSettings,
+        calibration: str | os.PathLike[str] | None,
     ) -> "Profiler":
         if stray := {name for name, value in options.items() if value is not None} - _APPLY_TO_ANY_MODEL:
             raise FitcheckError(
                 f"{flag(min(stray))} describes a transformers job, and {subject.name} defines its own step. Drop it."
             )
-        estimator = Estimator.of(Model(id=subject.name, origin=OWN_CODE, config={}), profile)
+        estimator = Estimator.of(Model(id=subject.name, origin=OWN_CODE, config={}), calibration)
         return cls(estimator, Job.of(**options | {"seq_len": 1}), settings, subject)
 
     def trace(self, job: Job, target: Target, checkpointed: Sequence[str] = ()) -> Tape:
@@ -122,7 +129,7 @@ class Profiler:
         installed = torch_release()  # The real run cannot follow --torch-version.
         tape = self.trace(job, Target.of(gpu, installed) if gpu else CPU)
         played = replay(tape, AllocConf(torch_version=installed)) if gpu else count_live_bytes(tape)
-        known = self.estimator.profile.devices if self.estimator.profile else {}
+        known = self.estimator.calibration.devices if self.estimator.calibration else {}
         return RealRun(
             device=gpu.name if gpu else "cpu",
             step_seconds=timed.step_seconds,
@@ -131,7 +138,7 @@ class Profiler:
             peak_allocated_mib=timed.peak_bytes / MIB,
             predicted_peak_mib=played.peak.peak_allocated / MIB,
             predicted_step_seconds=step_seconds(
-                tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceProfile())
+                tape.ops, job, gpu, known.get(gpu.key if gpu else "cpu", DeviceCalibration())
             ),
             operators=timed.operators,
         )

@@ -2,11 +2,13 @@
 
 import io
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from fitcheck.analysis import breakdown
-from fitcheck.analysis.estimator import Estimator
-from fitcheck.analysis.tapes import get_tape
+from fitcheck.analysis.estimate import breakdown
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.estimate.tapes import get_tape
+from fitcheck.analysis.request import Request
 from fitcheck.replay.allocator import MIN_BLOCK, OWN_SEGMENT_FROM, round_up, segment_size
 from fitcheck.sources.oom_log import read_log
 from fitcheck.sources.snapshots import is_pickle, read_snapshot
@@ -33,7 +35,10 @@ _REMEDIES = {
 }
 
 
-def diagnose(stream: BinaryIO, name: str, job: tuple[Estimator, Job] | None = None) -> Diagnosis:
+def diagnose(
+    stream: BinaryIO, name: str, request: Request | None, estimator: Estimator | None, progress: Callable[[str], None]
+) -> Diagnosis:
+    job = (estimator, request.job) if request and estimator else None
     buffered = io.BufferedReader(stream)  # type: ignore[type-var]
     if is_pickle(buffered.peek(2)):
         report, holders = read_snapshot(buffered, name)

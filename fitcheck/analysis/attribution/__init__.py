@@ -1,0 +1,1 @@
+"""Where the memory and the time of one step go."""

@@ -1,0 +1,24 @@
+"""The card that a job is judged on."""
+
+from typing import NamedTuple
+
+from fitcheck.sources.places import modelled_release
+from fitcheck.spec.calibration import DeviceCalibration
+from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.job import Job
+from fitcheck.spec.target import Target
+
+
+class ChosenGpu(NamedTuple):
+    """A row of the GPU table, how it was chosen, and what calibration has learned of it."""
+
+    gpu: Gpu
+    chosen: str = "given"
+    learned: DeviceCalibration | None = None
+
+    @property
+    def calibration(self) -> DeviceCalibration:
+        return self.learned or DeviceCalibration()
+
+    def target(self, job: Job) -> Target:
+        return Target.of(self.gpu, modelled_release(job.torch_version))

@@ -1,0 +1,1 @@
+"""Real runs: measuring, comparing, calibrating and benchmarking."""

@@ -1,0 +1,1 @@
+"""What else would fit: advice, plans and the largest sizes."""
