@@ -48,11 +48,26 @@ def json_values(text: str, name: object) -> Iterator[Any]:
         raise FitcheckError(f"{name} holds no JSON object. Check the path.")
 
 
+def parse_json(text: str, name: object) -> Any:
+    if not text.strip():
+        raise FitcheckError(f"{name} is empty. Save or download it again.")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise broken_json(name, error) from None
+
+
+def broken_json(name: object, error: ValueError | RecursionError) -> FitcheckError:
+    if isinstance(error, json.JSONDecodeError):
+        where = f"line {error.lineno}, column {error.colno}"
+        return FitcheckError(f"{name} is truncated or not valid JSON at {where}. Fix it or save it again.")
+    return FitcheckError(f"{name} is nested too deeply, or holds too long a number, to be read. Check the path.")
+
+
 def read_json_object(path: Path, limit_mib: int = 16) -> dict[str, Any]:
-    """The file's one object. Log lines may be JSON too, so the largest is taken."""
-    value = max(json_values(read_text(path, limit_mib), path), key=lambda found: len(str(found)))
+    value = parse_json(read_text(path, limit_mib), path)
     if not isinstance(value, dict):
-        raise FitcheckError(f"{path} holds a list where one JSON object belongs. Check the path.")
+        raise FitcheckError(f"{path} is JSON, but not one object in braces. Check the path.")
     return value
 
 

@@ -74,7 +74,7 @@ def test_an_adapter_resolves_to_its_base(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_config_as_windows_saves_it(encoding, tmp_path):
-    text = "INFO loading {model}\n" + json.dumps(tiny.model().config, indent=1)
+    text = json.dumps(tiny.model().config, indent=1)
     (tmp_path / "CONFIG.JSON").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert find_model(str(tmp_path)).config == tiny.model().config
 
@@ -84,6 +84,9 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
     [
         ("", "empty"),
         ('{"model_type": "llama", "hidden', "truncated"),
+        ('{\n"model_type": "llama", // a comment\n"text_config": {"model_type": "llama"}}', "JSON at line 2"),
+        ('INFO loading\n{"model_type": "llama"}', "JSON at line 1"),
+        ('[{"model_type": "llama"}]', "not one object"),
         ('{"name": "a package"}', "not a model's config"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000}', "limit of 2,048"),
         ('{"model_type": "llava", "text_config": {"num_hidden_layers": 1000000}}', "limit of 2,048"),
