@@ -17,5 +17,9 @@ def gpus(as_json: AsJson = False) -> int:
         output.show_json({"schema_version": 1, "gpus": rows})
     else:
         output.show(tables.gpus(rows))
-        output.show(text(f"~ marks a derived context. Add or override cards in {user_table()}.", "dim"))
+        output.show(
+            text(
+                f"~ marks a derived figure, and --json has the sources. Add or override cards in {user_table()}.", "dim"
+            )
+        )
     return 0

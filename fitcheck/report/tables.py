@@ -7,14 +7,19 @@ from rich.console import RenderableType
 from fitcheck.report.text import mib, parameters, table
 
 
+def _marked(size_mib: float, derived: bool) -> str:
+    return f"~{mib(size_mib)}" if derived else mib(size_mib)
+
+
 def gpus(rows: list[dict[str, Any]]) -> RenderableType:
     def row(gpu: dict[str, Any]) -> tuple[object, ...]:
-        context = ("" if gpu["context_measured"] else "~") + mib(gpu["context_mib"])
+        context = _marked(gpu["context_mib"], derived=not gpu["context_measured"])
+        capacity = _marked(gpu["capacity_mib"], derived=gpu["capacity_derived"])
         rate, bandwidth = gpu["tflops"].get("fp16"), gpu["bandwidth_gb_s"]
         return (
             gpu["key"],
             gpu["name"],
-            mib(gpu["capacity_mib"]),
+            capacity,
             context,
             gpu["compute_capability"],
             mib(rate),
@@ -25,6 +30,5 @@ def gpus(rows: list[dict[str, Any]]) -> RenderableType:
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:
-    return table(
-        ["model", "type", ">parameters"], [(it["id"], it["model_type"], parameters(it["params"])) for it in rows]
-    )
+    cells = [(model["id"], model["model_type"], parameters(model["params"])) for model in rows]
+    return table(["model", "type", ">parameters"], cells)

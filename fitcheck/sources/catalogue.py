@@ -20,10 +20,24 @@ _BNB_4BIT = {
 
 
 @cache
+def _table() -> dict[str, Any]:
+    return dict(json.loads(Path(__file__).with_name("catalogue.json").read_text(encoding="utf-8")))
+
+
 def entries() -> dict[str, dict[str, Any]]:
     """For each id: its parameter count and the figures of its config."""
-    table: dict[str, Any] = json.loads(Path(__file__).with_name("catalogue.json").read_text(encoding="utf-8"))
-    return dict(table["models"])
+    return dict(_table()["models"])
+
+
+def _with_own_context(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """A variant has its sibling's shapes, but some are published with another context length."""
+    lengths = {key.partition("/")[2].lower(): length for key, length in _table()["context_lengths"].items()}
+    if name not in lengths:
+        return config
+    own = {"max_position_embeddings": lengths[name]}
+    if "text_config" in config:
+        return config | {"text_config": config["text_config"] | own}
+    return config | own
 
 
 def _family(name: str) -> str:
@@ -49,4 +63,7 @@ def config_of(model_id: str) -> Match | None:
     if not matches:
         return None
     key = next((key for key in matches if key.lower().endswith("/" + name)), matches[0])
-    return Match(key, entries()[key]["config"] | ({"quantization_config": _BNB_4BIT} if prequantized else {}))
+    config = _with_own_context(entries()[key]["config"], name)
+    if prequantized:
+        config = config | {"quantization_config": _BNB_4BIT}
+    return Match(key, config)

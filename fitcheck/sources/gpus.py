@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,21 @@ from pydantic import ValidationError
 
 from fitcheck.sources.files import read_text
 from fitcheck.sources.places import config_folder
-from fitcheck.spec.errors import FitcheckError, describe_invalid, did_you_mean
+from fitcheck.spec.errors import FitcheckError, Unsupported, describe_invalid, did_you_mean
 from fitcheck.spec.gpu import Gpu
 
 DEFAULT_GPU = "rtx-4090"
 FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
+_SAME_SIZE = 0.12
+"""ECC and the driver together take up to this share of a card's nominal memory."""
+_DRIVER_RESERVE_MIB = (350, 750)
+"""The range of nvidia-smi's total less CUDA's, from the RTX 3070 Ti to the B200."""
+_OPTIONAL_WORDS = "nvidia|geforce|tesla|amd|instinct|radeon|generation|blackwell|gpu|rtx|rx"
+_NAME_AND_SIZE = re.compile(r"(?P<name>.+)[-_ (](?P<gib>\d{1,3}) ?(g|gb|gib)\)?", re.IGNORECASE)
+_TORCH_DEVICE = re.compile(r"cuda(:(?P<index>\d{1,3}))?", re.IGNORECASE)
+_APPLE = re.compile(r"apple|\bi?mac|\b(mps|metal|mlx)\b|\bm[1-9](?!\d)", re.IGNORECASE)
+_OTHER_ACCELERATORS = re.compile(r"tpu|gaudi|intel|trainium|inferentia|ascend|\b(arc|xpu|npu)\b", re.IGNORECASE)
 
 
 def user_table() -> Path:
@@ -27,8 +36,14 @@ def user_table() -> Path:
 
 def all_gpus() -> dict[str, Gpu]:
     """The user's table overrides the built-in one field by field."""
+    return _merged(user_table(), _user_text())
+
+
+def _user_text() -> str:
     own = user_table()
-    return _merged(own, read_text(own, 1) if "FITCHECK_GPUS" in os.environ or os.path.isfile(own) else "")  # noqa: PTH113
+    if "FITCHECK_GPUS" in os.environ or os.path.isfile(own):  # noqa: PTH113
+        return read_text(own, 1)
+    return ""
 
 
 @lru_cache(maxsize=4)
@@ -66,60 +81,128 @@ def _rows(path: Path, text: str) -> dict[str, dict[str, Any]]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|amd|instinct|rtx|(?<=\d)gb|[^a-z0-9]", "", name.lower())
+    """A name without its brand, its punctuation and the words that people leave out."""
+    name = name.lower().replace("mobile", "laptop")
+    return re.sub(rf"{_OPTIONAL_WORDS}|(?<=\d)gi?b|[^a-z0-9]", "", name)
+
+
+def _named(name: str, gpus: Iterable[Gpu]) -> list[Gpu]:
+    """One device name can cover cards of several sizes."""
+    wanted = _plain(name)
+    if not wanted:
+        return []
+    return [gpu for gpu in gpus if wanted in map(_plain, (gpu.key, gpu.name, *gpu.aliases, *gpu.device_names))]
+
+
+def _of_size(gpus: Iterable[Gpu], capacity_mib: int) -> Gpu | None:
+    near = [gpu for gpu in gpus if abs(gpu.capacity_mib - capacity_mib) < _SAME_SIZE * capacity_mib]
+    return min(near, key=lambda gpu: abs(gpu.capacity_mib - capacity_mib), default=None)
 
 
 def match_gpu(name: str, benchmarked: Sequence[Gpu] = ()) -> Gpu | None:
     gpus = {gpu.key: gpu for gpu in benchmarked} | all_gpus()
     if name.lower() in gpus:
         return gpus[name.lower()]
-    wanted = _plain(name)
-    for gpu in reversed(gpus.values()):
-        if wanted and wanted in map(_plain, (gpu.key, gpu.name, *gpu.aliases, *gpu.device_names)):
-            return gpu
+    if named := _named(name, gpus.values()):
+        return named[-1]
+    if sized := _NAME_AND_SIZE.fullmatch(name.strip()):
+        named = _named(f"{sized['name']} {sized['gib']}", gpus.values()) or _named(sized["name"], gpus.values())
+        return _of_size(named, int(sized["gib"]) * 1024)
     return None
 
 
 def find_gpu(name: str, benchmarked: Sequence[Gpu] = ()) -> Gpu:
     if gpu := match_gpu(name, benchmarked):
         return gpu
-    raise FitcheckError(f'no GPU named "{name}".{did_you_mean(name, all_gpus())} `fitcheck gpus` lists all.')
+    if _APPLE.search(name):
+        raise Unsupported(
+            "Apple chips are not covered: fitcheck follows CUDA's allocator, and a Mac's GPU shares the system's "
+            "memory. Run a few steps with mlx-lm, which prints its peak, or read torch.mps.driver_allocated_memory()."
+        )
+    if _OTHER_ACCELERATORS.search(name):
+        raise Unsupported(
+            f'"{name}" is not covered: fitcheck knows the GPUs of NVIDIA and AMD. Use its maker\'s own profiler.'
+        )
+    raise FitcheckError(
+        f'no GPU named "{name}".{did_you_mean(name, all_gpus())} `fitcheck gpus` lists all, and says how to add one.'
+    )
 
 
 def choose_gpu(name: str | None, vram_mib: int | None = None, benchmarked: Sequence[Gpu] = ()) -> tuple[Gpu, str]:
     """The card, and how it was chosen: given, detected or default."""
-    if name is not None:
-        gpu, chosen = find_gpu(name, benchmarked), "given"
-    elif local := local_gpu():
+    if name is None:
+        local = local_gpu()
+        gpu, chosen = (local, "detected") if local else (find_gpu(DEFAULT_GPU), "default")
+    elif device := _TORCH_DEVICE.fullmatch(name):
+        local = local_gpu(int(device["index"] or 0))
+        if local is None:
+            raise FitcheckError(f"this machine has no {name}. Name a card, such as 4090; `fitcheck gpus` lists all.")
         gpu, chosen = local, "detected"
     else:
-        gpu, chosen = find_gpu(DEFAULT_GPU), "default"
-    return (gpu.model_copy(update={"capacity_mib": vram_mib}) if vram_mib else gpu), chosen
+        gpu, chosen = find_gpu(name, benchmarked), "given"
+    return (_with_capacity(gpu, vram_mib) if vram_mib else gpu), chosen
+
+
+def _with_capacity(gpu: Gpu, capacity_mib: int) -> Gpu:
+    """A capacity that the user or the card states leaves no doubt about ECC."""
+    return gpu.model_copy(update={"capacity_mib": capacity_mib, "ecc_capacity_mib": None})
 
 
 def describe_device(name: str, capacity_mib: int, compute_capability: str) -> Gpu:
-    """The table's entry for a real device, or one made from what the device reports."""
-    known = match_gpu(name)
-    # One name can cover cards of several sizes.
-    if known and abs(known.capacity_mib - capacity_mib) < 0.1 * capacity_mib:
-        return known
-    key = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
-    return Gpu(key=key, name=name, capacity_mib=capacity_mib, compute_capability=compute_capability)
+    """A real device: the capacity that it reports, and whatever else the table knows of it."""
+    known = _of_size(_named(name, all_gpus().values()), capacity_mib)
+    if known is None:
+        key = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+        return Gpu(key=key, name=name, capacity_mib=capacity_mib, compute_capability=compute_capability)
+    return _with_capacity(known, capacity_mib)
 
 
-def local_gpu() -> Gpu | None:
-    """Asks nvidia-smi, which starts no CUDA context."""
-    program = shutil.which("nvidia-smi")
-    visible = os.environ.get("FITCHECK_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
-    visible = visible.split(",")[0].strip()
-    if program is None or visible in ("", "-1"):
+def local_gpu(index: int = 0) -> Gpu | None:
+    """Asks nvidia-smi, which starts no CUDA context. A capacity in the user's own table wins over its answer."""
+    fields = _ask_nvidia_smi(index)
+    if len(fields) < 3:
         return None
+    name, total, capability, *reserved = fields
+    if not total.isdecimal():  # A card that shares the host's memory reports no total.
+        return match_gpu(name)
+    if reserved and reserved[0].isdecimal():
+        capacity_mib = int(total) - int(reserved[0])
+    else:
+        capacity_mib = _without_usual_reserve(name, int(total))
+    try:
+        gpu = describe_device(name, capacity_mib, capability)
+    except ValidationError:
+        return None
+    if "capacity_mib" in _rows(user_table(), _user_text()).get(gpu.key, {}):
+        return all_gpus()[gpu.key]
+    return gpu
+
+
+def _without_usual_reserve(name: str, total_mib: int) -> int:
+    """nvidia-smi's total includes what the driver keeps for itself, and CUDA's does not."""
+    fewest, most = _DRIVER_RESERVE_MIB
+    for gpu in _named(name, all_gpus().values()):
+        if 0 <= total_mib - gpu.capacity_mib <= most:
+            return gpu.capacity_mib
+    return total_mib - (fewest + most) // 2
+
+
+def _ask_nvidia_smi(index: int) -> list[str]:
+    """The name, total MiB, compute capability and reserved MiB of a visible card, or nothing."""
+    program = shutil.which("nvidia-smi")
+    visible = os.environ.get("FITCHECK_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if visible is None:
+        card = str(index)
+    else:
+        card = "".join(visible.split(",")[index : index + 1]).strip()
+    if program is None or card in ("", "-1"):
+        return []
     import subprocess
 
-    query = ["--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits", f"--id={visible}"]
+    query = "--query-gpu=name,memory.total,compute_cap,memory.reserved"
+    command = [program, query, "--format=csv,noheader,nounits", f"--id={card}"]
     try:
-        answer = subprocess.run([program, *query], capture_output=True, text=True, timeout=5, check=True)
-        name, total_mib, capability = (part.strip() for part in answer.stdout.splitlines()[0].split(","))
-        return describe_device(name, int(total_mib), capability)
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-        return None
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError, UnicodeDecodeError):
+        return []
+    return [field.strip() for field in answer.stdout.partition("\n")[0].split(",")]

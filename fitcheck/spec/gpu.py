@@ -19,6 +19,8 @@ class Gpu(Spec):
     key: str
     name: str
     capacity_mib: int = Field(gt=0)
+    ecc_capacity_mib: int | None = Field(None, gt=0)
+    """The capacity with ECC on, for a card that comes with it off."""
     compute_capability: str = Field(pattern=r"^(\d{1,2}\.\d|gfx\w+)$")
     device_names: list[str] = []
     aliases: list[str] = []
@@ -29,6 +31,20 @@ class Gpu(Spec):
     bandwidth_gb_s: float | None = Field(None, gt=0)
     link_gb_s: float = Field(20, gt=0)
     note: str | None = None
+    capacity_derived: bool = False
+    source: str | None = None
+    """Where the capacity comes from, or how it is derived."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Why the real card may hold less than `capacity_mib`."""
+        notes = [self.note] if self.note else []
+        if self.ecc_capacity_mib and self.ecc_capacity_mib < self.capacity_mib:
+            notes.append(
+                f"With ECC on, as some clouds have it, this card has {self.ecc_capacity_mib:,} MiB: "
+                f"then add --vram-mib {self.ecc_capacity_mib}."
+            )
+        return notes
 
     @property
     def rocm(self) -> bool:
@@ -36,7 +52,7 @@ class Gpu(Spec):
 
     @property
     def capability(self) -> tuple[int, int]:
-        """AMD's data-centre cards offer the kernels that Ampere does."""
+        """AMD's cards offer the kernels that Ampere does."""
         major, _, minor = self.compute_capability.partition(".")
         return (8, 0) if self.rocm else (int(major), int(minor))
 

@@ -1,11 +1,27 @@
 import pytest
 
 from fitcheck.sources.gpus import all_gpus, choose_gpu, find_gpu
+from fitcheck.spec.errors import FitcheckError, Unsupported
 
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("4090", "rtx-4090"), ("H100", "h100-sxm"), ("a100-80", "a100-80-sxm"), ("NVIDIA A100-SXM4-40GB", "a100-40-sxm")],
+    [
+        ("4090", "rtx-4090"),
+        ("H100", "h100-sxm"),
+        ("a100-80", "a100-80-sxm"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40-sxm"),
+        ("A100_80G", "a100-80-sxm"),
+        ("a10g", "a10g"),
+        ("RTX 4090 24GB", "rtx-4090"),
+        ("4060 Ti 8GB", "rtx-4060-ti-8"),
+        ("NVIDIA GeForce RTX 4060 Ti", "rtx-4060-ti-16"),
+        ("NVIDIA GeForce RTX 3080", "rtx-3080-10"),
+        ("4070 mobile", "rtx-4070-laptop"),
+        ("7900xtx", "rx-7900-xtx"),
+        ("gb200", "gb200"),
+        ("NVIDIA H800", "h800-sxm"),
+    ],
 )
 def test_short_forms_and_device_names(name, key):
     assert find_gpu(name).key == key
@@ -37,10 +53,55 @@ def test_a_bad_table_is_named(text, cause, config_folder, cli):
     cli("gpus").refused(cause)
 
 
-def test_the_local_card_is_the_default(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["M2", "m3-max", "Apple M4 Pro", "m1ultra", "mps", "MacBook Air"])
+def test_apple_chips_are_not_covered(name):
+    with pytest.raises(Unsupported, match=r"not covered.*mlx-lm"):
+        find_gpu(name)
+
+
+@pytest.mark.parametrize("name", ["4090 48GB", "m40", "cuda:1"])
+def test_a_card_that_is_not_known_is_not_guessed(name):
+    with pytest.raises(FitcheckError, match="fitcheck gpus"):
+        choose_gpu(name)
+
+
+def test_ecc_is_mentioned_until_the_capacity_is_stated():
+    assert "--vram-mib 45493" in choose_gpu("a6000")[0].notes[0]
+    assert choose_gpu("a6000", vram_mib=48000)[0].notes == []
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def answers(line):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setenv("FITCHECK_VISIBLE_DEVICES", "0")
+
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "capacity_mib"),
+    [
+        ("Tesla T4, 15360, 7.5, 449", "t4", 14911),
+        ("Tesla T4, 15360, 7.5, [N/A]", "t4", 14911),
+        ("NVIDIA RTX A6000, 46068, 8.6, 575", "rtx-a6000", 45493),
+        ("NVIDIA L20, 49140, 8.9, 497", "l20", 48643),
+        ("NVIDIA GeForce RTX 4060 Ti, 8188, 8.9, 380", "rtx-4060-ti-8", 7808),
+        ("NVIDIA GeForce RTX 4090, 49140, 8.9, 600", "nvidia-geforce-rtx-4090", 48540),
+        ("NVIDIA GB10, [N/A], 12.1, [N/A]", "dgx-spark", 122572),
+    ],
+)
+def test_the_local_card_is_the_default_with_the_capacity_that_it_reports(line, key, capacity_mib, nvidia_smi):
     assert choose_gpu(None)[1] == "default"
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla T4, 15360, 7.5'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("FITCHECK_VISIBLE_DEVICES", "0")
-    assert choose_gpu(None) == (find_gpu("t4"), "detected")
+    nvidia_smi(line)
+    gpu, chosen = choose_gpu(None)
+    assert (gpu.key, gpu.capacity_mib, chosen) == (key, capacity_mib, "detected")
+    assert choose_gpu("cuda:0") == (gpu, chosen)
+
+
+def test_the_users_own_capacity_wins_over_the_local_cards(nvidia_smi, config_folder):
+    (config_folder / "gpus.toml").write_text("[t4]\ncapacity_mib = 14000\n")
+    nvidia_smi("Tesla T4, 15360, 7.5, 449")
+    assert choose_gpu(None)[0].capacity_mib == 14000
