@@ -191,9 +191,8 @@ def _ask_nvidia_smi(index: int) -> list[str]:
     """The name, total MiB, compute capability and reserved MiB of a visible card, or nothing."""
     program = shutil.which("nvidia-smi")
     visible = os.environ.get("FITCHECK_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if visible is None:
-        card = str(index)
-    else:
+    card = str(index)
+    if visible is not None:
         card = "".join(visible.split(",")[index : index + 1]).strip()
     if program is None or card in ("", "-1"):
         return []
