@@ -2,13 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
 from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import AsJson, Given, Like, NoCache, Recipes, takes
+from fitcheck.cli.options import AsJson, Given, Html, Like, NoCache, Recipes, takes
 from fitcheck.report.diagnosis import show
 from fitcheck.spec.job import Job
 
@@ -18,28 +18,33 @@ def diagnose(
     log: Annotated[
         str,
         typer.Argument(
-            metavar="[LOG]", help="A log or a memory snapshot. Default: standard input.", show_default=False
+            metavar="[LOG]",
+            help="A log or a memory snapshot, gzipped or not. Default: standard input.",
+            show_default=False,
         ),
     ] = "-",
     *,
     options: Given,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With the job's options: name the tensor that failed.")
+        str | None, typer.Option(metavar="NAME", help="With the job's options: trace it, and say what to change.")
     ] = None,
     recipe: Recipes = None,
     like: Like = None,
     no_cache: NoCache = False,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> int:
-    """Explain a CUDA out-of-memory message, a whole log or a torch memory snapshot.
+    """Say why a run ran out of memory and what to change, from its log or a torch memory snapshot.
 
     fitcheck diagnose train.log
 
-    fitcheck diagnose train.log --model Qwen/Qwen3-8B --batch-size 4
+    fitcheck diagnose train.log --recipe train.yaml
     """
+    source: Path | BinaryIO | bytes = sys.stdin.buffer if log == "-" else Path(log)
     if log == "-" and sys.stdin.isatty():
         output.warn(["paste the message, then press Ctrl-D."], "diagnose")
-    source = sys.stdin.buffer if log == "-" else Path(log)
-    result = api.diagnose(source, model, recipe=recipe, like=like, cache=not no_cache, **options)
-    output.answer(result, show, as_json)
+        source = sys.stdin.buffer.read()  # Before the spinner starts to draw over it.
+    with output.working("Reading the log") as tell:
+        result = api.diagnose(source, model, recipe=recipe, like=like, cache=not no_cache, progress=tell, **options)
+    output.answer(result, show, as_json, html)
     return 0

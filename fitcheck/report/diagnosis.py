@@ -1,31 +1,89 @@
 """Why a run ran out of memory."""
 
+from collections.abc import Iterator
+
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.text import mib, notes, table
-from fitcheck.spec.diagnosis import Diagnosis
+from fitcheck.report.advice import show_advice
+from fitcheck.report.text import mib, notes, printable, table
+from fitcheck.spec.diagnosis import Cause, Diagnosis, Stage
+from fitcheck.spec.estimate import Verdict
 
-_CAUSES = {
+_CAUSES: dict[Cause, str] = {
     "too_big": "THE JOB IS TOO BIG",
     "fragmentation": "FRAGMENTATION",
     "other_process": "ANOTHER PROCESS",
     "huge_tensor": "ONE HUGE TENSOR",
-    None: "SNAPSHOT",
+    "outside_allocator": "NO ROOM BESIDE TORCH",
+    "host_ram": "OUT OF HOST RAM",
+}
+_STAGES: dict[Stage, str] = {
+    "load": "while loading the model, where only the weights count",
+    "upcast": "while preparing the loaded model for k-bit training",
+    "resume": "while loading a checkpoint to resume from",
+    "forward": "in the forward pass",
+    "attention": "in attention",
+    "loss": "in the loss, which holds a logit for each token and vocabulary entry",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer, whose state grows with the trained weights alone",
+    "evaluation": "in evaluation",
+    "evaluation_gather": "in evaluation, gathering the logits of all its batches",
+    "generation": "while generating",
+    "save": "while saving",
+    "vllm_load": "while vLLM was loading the weights",
+    "vllm": "in vLLM",
 }
 
 
 def show(result: Diagnosis) -> RenderableType:
+    return Group(*_sections(result))
+
+
+def _sections(result: Diagnosis) -> Iterator[RenderableType]:
+    yield Text.assemble((_title(result), "bold red" if result.cause else "bold"), "  ", printable(result.explanation))
+    if where := _where(result):
+        yield notes("where", [where])
     sizes = {
-        name: getattr(result, f"{name}_mib") for name in ("requested", "allocated", "reserved", "free", "capacity")
+        "requested": result.requested_mib,
+        "allocated": result.allocated_mib,
+        "reserved": result.reserved_mib,
+        "free": result.free_mib,
+        "capacity": result.capacity_mib,
     }
-    several = [f"The log has {result.messages:,} such messages; this is the first."] * (result.messages > 1)
-    heading = "tensors of the requested size" if result.messages else "held by"
-    tensors: list[RenderableType] = ["", table([heading, ">MiB"], [(it.label, mib(it.mib)) for it in result.tensors])]
-    return Group(
-        Text.assemble((_CAUSES[result.cause], "bold red" if result.cause else "bold"), "  ", result.explanation),
-        notes("MiB ", [" · ".join(f"{name} {mib(size)}" for name, size in sizes.items() if size is not None)]),
-        notes("do  ", result.remedies),
-        notes("note", result.notes + several),
-        *(tensors if result.tensors else []),
-    )
+    if known := [f"{name} {mib(size)}" for name, size in sizes.items() if size is not None]:
+        yield notes("MiB  ", [" · ".join(known)])
+    for remedy in result.remedies:
+        yield notes("do   ", [remedy])
+    for note in result.notes:
+        yield notes("note ", [note])
+    if result.estimate:
+        yield notes("warning", result.estimate.warnings, "yellow")
+    if result.tensors:
+        heading = "tensors of the requested size" if result.messages else "held by"
+        yield ""
+        yield table([heading, ">MiB"], [(share.label, mib(share.mib)) for share in result.tensors])
+    if result.estimate and result.advice:
+        # The run failed, so the changes are shown whatever the trace's verdict is.
+        yield show_advice(result.estimate.model_copy(update={"verdict": Verdict.OOM}), result.advice)
+
+
+def _title(result: Diagnosis) -> str:
+    if result.survived:
+        return "SURVIVED"
+    if result.server:
+        return "VLLM DID NOT START"
+    if result.cause:
+        return _CAUSES[result.cause]
+    return "THE CARD IS FULL" if result.failure else "SNAPSHOT"
+
+
+def _where(result: Diagnosis) -> str:
+    parts = []
+    if result.stage:
+        parts.append(_STAGES[result.stage])
+    if result.step:
+        parts.append(f"after step {result.step:,}")
+    if result.failed_at:
+        parts.append(f"at {result.failed_at}")
+    return "; ".join(parts)

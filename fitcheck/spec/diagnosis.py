@@ -1,13 +1,48 @@
-"""An out-of-memory report, and what it means."""
+"""A failure for lack of memory, and what it means."""
 
 from typing import Literal
 
 from fitcheck.spec.base import Spec
-from fitcheck.spec.estimate import Result, Share
+from fitcheck.spec.estimate import Advice, Estimate, Result, Share
+
+Cause = Literal["too_big", "fragmentation", "other_process", "huge_tensor", "outside_allocator", "host_ram"]
+FailureKind = Literal[
+    "torch",
+    "allocator_warning",
+    "cublas",
+    "nccl",
+    "driver",
+    "host_allocator",
+    "host_kill",
+    "sigkill",
+    "shared_memory",
+    "vllm_kv_cache",
+    "vllm_no_cache",
+    "vllm_free_memory",
+    "vllm_max_num_seqs",
+    "vllm_warm_up",
+    "vllm_profiling",
+]
+Stage = Literal[
+    "load",
+    "upcast",
+    "resume",
+    "forward",
+    "attention",
+    "loss",
+    "backward",
+    "optimizer",
+    "evaluation",
+    "evaluation_gather",
+    "generation",
+    "save",
+    "vllm_load",
+    "vllm",
+]
 
 
 class MemoryReport(Spec):
-    """The figures of torch's message. What its wording does not give is absent."""
+    """The figures of a message. What its wording does not give is absent."""
 
     requested_mib: float | None = None
     capacity_mib: float | None = None
@@ -21,14 +56,41 @@ class MemoryReport(Spec):
     device: int | None = None
 
 
+class ServerLimits(Spec):
+    """What vLLM's start-up error says of its settings."""
+
+    max_model_len: int | None = None
+    longest_model_len: int | None = None
+    """The longest that vLLM says it could serve."""
+    kv_cache_needed_mib: float | None = None
+    kv_cache_available_mib: float | None = None
+    gpu_memory_utilization: float | None = None
+    max_num_seqs: int | None = None
+    cache_blocks: int | None = None
+
+
 class Diagnosis(Result, MemoryReport):
-    cause: Literal["too_big", "fragmentation", "other_process", "huge_tensor"] | None
-    """Absent only for a snapshot in which nothing ran out."""
+    cause: Cause | None
+    """Absent where nothing ran out, where the run survived it, and where the message has too few figures to tell."""
     explanation: str
     remedies: list[str] = []
     expandable_segments_helps: bool = False
     notes: list[str] = []
     messages: int = 0
-    """How many the log holds. The first is diagnosed, as the others usually follow from it."""
+    """How many of torch's messages the log holds."""
     tensors: list[Share] = []
     """The job's tensors that match the failed request, or a snapshot's largest holders."""
+    failure: FailureKind | None = None
+    """Which kind of message was diagnosed."""
+    survived: bool = False
+    """The run went on after its last failure for lack of memory."""
+    stage: Stage | None = None
+    """What the run was doing, by its traceback."""
+    failed_at: str | None = None
+    """The innermost frame of the traceback outside torch."""
+    step: int | None = None
+    """The last step that the log shows before the failure."""
+    server: ServerLimits | None = None
+    estimate: Estimate | None = None
+    """The job's own answer, where a model or a recipe was given."""
+    advice: Advice | None = None

@@ -35,7 +35,7 @@ def test_however_the_terminal_treated_it(report, width, prefix, within_words, co
     text = message(*report[:3])
     lines = [text[at : at + width] for at in range(0, len(text), width)] if within_words else textwrap.wrap(text, width)
     log = "".join(f"\x1b[31m{prefix}{line}\x1b[0m\r\n" if coloured else f"{prefix}{line}\n" for line in lines)
-    assert fitcheck.diagnose("step 10 of 900\n" + log) == fitcheck.diagnose(text)
+    assert fitcheck.diagnose("Starting\n" + log) == fitcheck.diagnose(text)
 
 
 def test_ranks_that_interleave_are_read_apart():
@@ -96,7 +96,9 @@ def test_any_damage_is_read_or_refused(start, length, inserted):
     ("text", "cause"),
     [
         ("", "holds no out-of-memory message"),
-        ("RuntimeError: CUDA error: out of memory", "gives no figures"),
+        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory", "gives no figures"),
+        ("NCCL error in: NCCLUtils.hpp:275, unhandled cuda error", "NCCL_DEBUG"),
+        ("MPS backend out of memory (MPS allocated: 9 GB). Tried to allocate 256 bytes", "not covered"),
         ("CUDA out of memory. Tried to allocate 20.00 MiB. GPU", "cut off"),
     ],
 )

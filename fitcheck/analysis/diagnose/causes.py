@@ -1,196 +1,107 @@
 """Says why a run ran out of memory."""
 
 import io
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
 
-from fitcheck.analysis.estimate import breakdown
+from fitcheck.analysis.diagnose import allocator, elsewhere, remedies, server
+from fitcheck.analysis.diagnose.stages import failed_at, stage_of
 from fitcheck.analysis.estimate.estimator import Estimator
-from fitcheck.analysis.estimate.tapes import get_tape
 from fitcheck.analysis.request import Request
-from fitcheck.replay.allocator import MIN_BLOCK, OWN_SEGMENT_FROM, round_up, segment_size
-from fitcheck.sources.oom_log import read_log
-from fitcheck.sources.snapshots import is_pickle, read_snapshot
-from fitcheck.spec.alloc_conf import AllocConf
-from fitcheck.spec.base import MIB
-from fitcheck.spec.diagnosis import Diagnosis, MemoryReport
+from fitcheck.sources.oom_log.failure import Failure, read_failure
+from fitcheck.sources.oom_log.settings import Saver
+from fitcheck.sources.snapshots import Snapshot, is_pickle, read_snapshot
+from fitcheck.spec.diagnosis import Diagnosis
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.estimate import Share
-from fitcheck.spec.job import Job
-
-# Shares of the card: a request that is huge, and stranded or foreign memory that is worth blaming.
-_HUGE, _FRAGMENTED, _FOREIGN = 1 / 3, 0.05, 0.05
-_LARGEST_CONTEXT_MIB = 1800
-"""A context with its libraries and NCCL. What is missing beyond this belongs to somebody else."""
-_REMEDIES = {
-    "too_big": "Lower the batch (and accumulate), turn on checkpointing, or quantize; "
-    "`fitcheck estimate --advise` gives each saving.",
-    "fragmentation": "Set PYTORCH_ALLOC_CONF=expandable_segments:True (PYTORCH_CUDA_ALLOC_CONF on older torch; "
-    "not on Windows).",
-    "other_process": "Find it with nvidia-smi (rocm-smi on AMD) and end it, or choose another card. "
-    "Check that each rank uses its own.",
-    "huge_tensor": "Look at the traceback's last line: usually attention scores or logits. Use fused attention, "
-    "a fused loss or shorter inputs.",
-}
 
 
 def diagnose(
-    stream: BinaryIO, name: str, request: Request | None, estimator: Estimator | None, progress: Callable[[str], None]
+    stream: io.BufferedReader,
+    name: str,
+    request: Request | None,
+    estimator: Estimator | None,
+    progress: Callable[[str], None],
 ) -> Diagnosis:
-    job = (estimator, request.job) if request and estimator else None
-    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-    if is_pickle(buffered.peek(2)):
-        report, holders = read_snapshot(buffered, name)
-        return _of_snapshot(report, holders)
-    report, count = read_log(buffered, name)
-    if report.capacity_mib is None and job:
-        report.capacity_mib = job[0].device(job[1]).gpu.capacity_mib
-    result = explain(report)
-    result.messages = count
-    if job:
-        _match_job(result, *job)
+    savers = remedies.savers_of(request.job, request.model) if request else set()
+    if is_pickle(stream.peek(2)):
+        result = _of_snapshot(read_snapshot(stream, name), savers)
+    else:
+        failure = read_failure(stream, name)
+        failure.savers |= savers
+        result = _of_log(failure)
+        knows_only_the_request = result.failure == "torch" and not (result.cause or result.capacity_mib or result.stage)
+        if knows_only_the_request and request is None:
+            raise FitcheckError(
+                f"the message is cut off after the request of {result.requested_mib:,.2f} MiB. "
+                'Give all of it, up to "reserved", or its traceback.'
+            )
+    if request and estimator and result.failure:
+        if result.server or result.stage in ("vllm", "vllm_load"):
+            result.notes.append("The model and its options describe training, so they are not used for vLLM's log.")
+        else:
+            from fitcheck.analysis.diagnose.job import add_trace
+
+            add_trace(result, request, estimator, progress)
     return result
 
 
-class _Shortage(NamedTuple):
-    """A message's figures, in MiB, and what follows from them."""
-
-    requested: float
-    limit: float
-    """The card's capacity, or the share of it that the process is allowed."""
-    allocated: float
-    stranded: float
-    foreign: float
-    listed: bool
-    """Whether the message names the other processes."""
-    missing: float
-    """What the request lacked. Below zero, there was room for it."""
-
-    @classmethod
-    def of(cls, report: MemoryReport) -> "_Shortage":
-        requested, capacity = report.requested_mib or 0, report.capacity_mib
-        if not capacity or (report.allocated_mib is None and requested < _HUGE * capacity):
-            raise FitcheckError(
-                f'the message is cut off after the request of {requested:,.0f} MiB. Give all of it, up to "reserved".'
-            )
-        allocated, free = report.allocated_mib or 0, report.free_mib or 0
-        reserved = max(allocated, report.reserved_mib or 0)
-        if report.allowed_mib and free >= requested:  # The card had room, so the fraction is what refused.
-            missing = max(0, requested + reserved - report.allowed_mib)
-            return cls(requested, report.allowed_mib, allocated, reserved - allocated, 0, False, missing)
-        return cls(requested, capacity, allocated, reserved - allocated, *_foreign(report), requested - free)
-
-    @property
-    def cause(self) -> str:
-        suspects = {
-            "other_process": self.foreign * (self.foreign >= max(self.missing, _FOREIGN * self.limit)),
-            "fragmentation": self.stranded
-            * (self.stranded >= max(self.missing, _FRAGMENTED * self.limit) and self.allocated < self.limit),
-        }
-        if self.missing >= 0 and any(suspects.values()):
-            return max(suspects, key=suspects.__getitem__)
-        if self.requested >= _HUGE * self.limit:
-            return "huge_tensor"
-        return "too_big" if self.missing >= 0 else "other_process"
+def _explain(failure: Failure) -> Diagnosis:
+    stage = stage_of(failure.frames)
+    if failure.server:
+        result = server.explain(failure)
+    elif failure.kind in elsewhere.ON_THE_CARD:
+        result = elsewhere.explain_card(failure, stage)
+    elif failure.kind in elsewhere.ON_THE_HOST:
+        result = elsewhere.explain_host(failure, stage)
+    else:
+        result = allocator.explain(failure, stage)
+    result.failure, result.messages, result.step = failure.kind, failure.messages, failure.step
+    result.stage, result.failed_at = stage, failed_at(failure.frames)
+    return result
 
 
-def explain(report: MemoryReport) -> Diagnosis:
-    shortage = _Shortage.of(report)
-    cause, stranded, foreign = shortage.cause, shortage.stranded, shortage.foreign
-    notes = {
-        f"expandable_segments will not help: {stranded:,.0f} MiB are reserved but unused.": cause != "fragmentation",
-        "More is allocated than the card has: Windows spills into system RAM before it fails, and slows down first.": (
-            shortage.allocated > (report.capacity_mib or 0)
-        ),
-        "The card had room for the request. On Windows, check that host RAM and the page file are not full.": (
-            shortage.missing < 0
-        ),
-        f"The process is limited to {report.allowed_mib or 0:,.0f} MiB by a memory fraction.": report.allowed_mib,
-        f"CUDA graphs hold {report.private_pools_mib or 0:,.0f} MiB in private pools.": report.private_pools_mib,
-        f"Other processes also hold about {foreign:,.0f} MiB.": (
-            cause != "other_process" and foreign >= _FOREIGN * shortage.limit
-        ),
-    }
-    figures: dict[str, Any] = report.model_dump() | {"cause": cause}
-    return Diagnosis(
-        **figures,
-        explanation=_explanation(shortage),
-        remedies=[_REMEDIES[cause]],
-        expandable_segments_helps=cause == "fragmentation",
-        notes=[note for note, applies in notes.items() if applies],
-    )
-
-
-def _explanation(it: _Shortage) -> str:
-    if it.cause == "other_process" and it.missing < 0:
-        return (
-            f"Most likely; the figures do not show it. {it.requested - it.missing:,.0f} MiB were free just after "
-            f"the request for {it.requested:,.0f} failed, so something else held them for a moment."
+def _of_log(failure: Failure) -> Diagnosis:
+    result = _explain(failure)
+    if failure.survived:
+        return _of_survivor(result, failure)
+    if failure.earlier_survived:
+        result.notes.append("The run survived an earlier failure for lack of memory. This is the one that ended it.")
+    elif failure.messages > 1:
+        result.notes.append(f"The log has {failure.messages:,} messages. This is the last of the first rank to fail.")
+    if failure.later_step is not None:
+        result.notes.append(
+            f"Step {failure.later_step:,} is printed below the error. If that is not late output, the run survived it."
         )
-    who = "Other processes hold" if it.listed else "Memory that nobody accounts for, likely another process's, is"
-    return {
-        "too_big": f"Live tensors take {it.allocated:,.0f} MiB of {it.limit:,.0f}, "
-        f"and {it.requested:,.0f} more were needed.",
-        "fragmentation": f"{it.stranded:,.0f} MiB are reserved but unused, "
-        f"in pieces too small for the {it.requested:,.0f} MiB request.",
-        "other_process": f"{who} {it.foreign:,.0f} MiB of {it.limit:,.0f}; only {it.missing:,.0f} more were needed.",
-        "huge_tensor": f"One tensor needs {it.requested:,.0f} MiB, {it.requested / it.limit:.0%} of the card.",
-    }[it.cause]
+    return result
 
 
-def _foreign(report: MemoryReport) -> tuple[float, bool]:
-    """What others hold, and whether the message lists them. In a container it lists this process as one of them."""
-    reserved, listed = report.reserved_mib or report.allocated_mib or 0, sorted(report.processes_mib.values())
-    own = report.process_mib
-    if own is None and (own := next((size for size in listed if size >= reserved), None)) is not None:
-        listed.remove(own)
-    if report.free_mib is None or report.capacity_mib is None:
-        return sum(listed), bool(listed)
-    if own is None:
-        own = reserved + min(_LARGEST_CONTEXT_MIB, report.capacity_mib / 2)
-    return max(sum(listed), report.capacity_mib - report.free_mib - own), bool(listed)
+def _of_survivor(result: Diagnosis, failure: Failure) -> Diagnosis:
+    reached = f" to step {failure.later_step:,}" if failure.later_step is not None else ""
+    explanation = f"Memory did not end this run: it went on{reached} after the last request that failed."
+    if failure.later_error:
+        explanation += f" It ended with {failure.later_error}"
+    notes = [f"What it survived: {result.explanation}"]
+    changes = {"cause": None, "survived": True, "explanation": explanation, "notes": notes, "remedies": []}
+    return result.model_copy(update=changes | {"expandable_segments_helps": False})
 
 
-def _of_snapshot(report: MemoryReport, holders: list[Share]) -> Diagnosis:
+def _of_snapshot(snapshot: Snapshot, savers: set[Saver]) -> Diagnosis:
+    report = snapshot.report
     reserved, allocated = report.reserved_mib or 0, report.allocated_mib or 0
-    if report.requested_mib is None or not reserved:
+    if report.requested_mib is None:
         summary = (
-            f"No request failed. {allocated:,.0f} MiB are allocated, "
+            f"It records no request that failed. {allocated:,.0f} MiB are allocated, "
             f"and {reserved - allocated:,.0f} more reserved but unused."
         )
-        return Diagnosis(**report.model_dump(), cause=None, explanation=summary, tensors=holders)
-    result = explain(report.model_copy(update={"capacity_mib": reserved + (report.free_mib or 0)}))
+        return Diagnosis(**report.model_dump(), cause=None, explanation=summary, tensors=snapshot.holders)
+    if snapshot.expandable:
+        savers = savers | {Saver.EXPANDABLE_SEGMENTS}
+    if any(frame.file.endswith("torch/utils/checkpoint.py") for frame in snapshot.frames):
+        savers = savers | {Saver.CHECKPOINTING}
+    report.capacity_mib = reserved + (report.free_mib or 0)
+    result = _explain(Failure("torch", report, frames=snapshot.frames, savers=savers))
+    result.tensors = snapshot.holders
+    result.notes.append("The figures are those at the moment of the failure, not of the dump.")
     result.notes.append("A snapshot does not record the card's size; the capacity here is what this process could use.")
-    return result.model_copy(update={"tensors": holders})
-
-
-def _match_job(result: Diagnosis, estimator: Estimator, job: Job) -> None:
-    """The message gives the segment's size, to two decimals of its unit."""
-    if job.gpu is None and job.vram_mib is None:
-        job = job.but(vram_mib=max(1, round(result.capacity_mib or 1)))
-    answer, conf = estimator.estimate(job, detail=False), AllocConf.parse(job.alloc_conf)
-    result.notes.append(
-        f"The job should need {answer.predicted.process_mib:,.0f} of {answer.gpu.capacity_mib:,} MiB "
-        f"({answer.verdict.words.lower()}), with the kernels of {answer.gpu.name}; --gpu names another card."
-    )
-    wanted = (result.requested_mib or 0) * MIB
-    if (
-        wanted <= conf.large_segment_bytes and segment_size(int(wanted), conf) == wanted < OWN_SEGMENT_FROM
-    ) or wanted == conf.large_segment_bytes:
-        result.notes.append(
-            "The request is one of the allocator's standard segments: any small tensor could have asked for it."
-        )
-        return
-    tape = get_tape(estimator.model, job, estimator.device(job).target(job), use_cache=estimator.use_cache)
-    tolerance = 0.00501 * (1024 if wanted >= 1024 * MIB else 1) * MIB
-    distinct = Counter(breakdown.on_device(tape.allocations))
-    matches = [it for it in distinct if abs(segment_size(round_up(it.nbytes, MIN_BLOCK), conf) - wanted) <= tolerance]
-    result.tensors = [
-        it.model_copy(update={"mib": it.mib / it.count, "count": 1})
-        for it in breakdown.largest_tensors(tape, matches, job.batch_size)
-    ]
-    if not matches:
-        result.notes.append(
-            "No tensor of this job has that size, so the run differed from it: check its batch, length and dtype."
-        )
+    if snapshot.later_allocations:
+        result.notes.append(f"{snapshot.later_allocations:,} allocations follow it, so the run may have survived it.")
+    return result

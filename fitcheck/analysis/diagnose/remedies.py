@@ -1,0 +1,154 @@
+"""What to change for each stage of a run, leaving out what is on already."""
+
+from typing import NamedTuple
+
+from fitcheck.sources.oom_log.settings import Saver
+from fitcheck.spec.diagnosis import Stage
+from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
+
+SETTLED_STEP = 3
+"""The optimizer's state appears in the first step, and the peak has settled after the third."""
+
+
+class Remedy(NamedTuple):
+    text: str
+    saver: Saver | None = None
+    """What it turns on."""
+
+
+_BATCH = Remedy("Lower the batch, and raise gradient accumulation to match.", Saver.BATCH_OF_ONE)
+_CHECKPOINT = Remedy("Turn on gradient checkpointing.", Saver.CHECKPOINTING)
+_SHORTER = Remedy("Shorten the longest sequences, or use smaller images.")
+_FUSED_LOSS = Remedy(
+    "Use a fused loss, which never holds all the logits: Liger (use_liger_kernel=True) or Cut Cross Entropy.",
+    Saver.FUSED_LOSS,
+)
+_FUSED_ATTENTION = Remedy(
+    'Use fused attention, which never holds the scores: attn_implementation="sdpa" or "flash_attention_2".',
+    Saver.FUSED_ATTENTION,
+)
+_QUANTIZE = Remedy("Quantize the weights to 4 bits (load_in_4bit).", Saver.QUANTIZED)
+_LORA = Remedy("Train LoRA adapters, which need almost no gradients or optimizer state.", Saver.LORA)
+_SMALL_OPTIMIZER = Remedy('Use an 8-bit optimizer (optim="paged_adamw_8bit").', Saver.SMALL_OPTIMIZER)
+_SHARD = Remedy("With several cards, shard the model across them with FSDP or ZeRO-3.", Saver.SHARDED)
+_MORE_CARDS = Remedy("Use more or larger cards: `fitcheck plan MODEL --search gpu` finds the smallest that fits.")
+_UTILIZATION = "Lower --gpu-memory-utilization, which leaves more room beside the cache."
+ENFORCE_EAGER = Remedy("Pass --enforce-eager, which frees the memory of the CUDA graphs.", Saver.EAGER_SERVER)
+SMALLER_SERVER = [
+    Remedy("Serve a quantized checkpoint (AWQ, GPTQ or FP8).", Saver.QUANTIZED),
+    Remedy("Spread the weights over more cards with --tensor-parallel-size."),
+]
+
+_BY_STAGE: dict[Stage | None, list[Remedy]] = {
+    None: [_BATCH, _CHECKPOINT, _QUANTIZE, _SHORTER],
+    "load": [
+        Remedy("Load the weights in 16 bits (dtype=torch.bfloat16), if they are in fp32.", Saver.HALF_PRECISION),
+        _QUANTIZE,
+        Remedy(
+            'With several cards, spread the weights: FSDP or ZeRO-3 to train, device_map="auto" to generate. '
+            "DDP and ZeRO-2 put a whole copy on each.",
+            Saver.SHARDED,
+        ),
+        Remedy("Check that each rank loads onto its own card, and that no earlier model is still there."),
+    ],
+    "upcast": [
+        Remedy(
+            "Skip prepare_model_for_kbit_training, which copies the embeddings and the head to fp32. "
+            "Call model.enable_input_require_grads() in its place."
+        ),
+    ],
+    "resume": [
+        Remedy('Read the checkpoint into host RAM (map_location="cpu"), and delete it once it is applied.'),
+        Remedy("Or resume from the weights alone, without the optimizer's state."),
+    ],
+    "forward": [_CHECKPOINT, _BATCH, _SHORTER],
+    "attention": [_FUSED_ATTENTION, _BATCH, Remedy("Shorten the longest sequences: scores grow with their square.")],
+    "loss": [_FUSED_LOSS, _BATCH, _SHORTER],
+    "backward": [_CHECKPOINT, _BATCH, _FUSED_LOSS, _LORA, _SHORTER],
+    "optimizer": [
+        _SMALL_OPTIMIZER,
+        Remedy('Use the fused AdamW (optim="adamw_torch_fused"), which needs no temporaries.', Saver.FUSED_OPTIMIZER),
+        _LORA,
+        Remedy("With several cards, shard the optimizer's state with ZeRO or FSDP.", Saver.SHARDED),
+        Remedy("Offload the optimizer's state to host RAM.", Saver.OFFLOADED),
+    ],
+    "evaluation": [
+        Remedy(
+            "Lower per_device_eval_batch_size, which Trainer sets to 8 whatever the training batch is.",
+            Saver.EVAL_BATCH_OF_ONE,
+        ),
+        Remedy("Keep no logits: prediction_loss_only=True. In a loop of your own, evaluate under torch.no_grad()."),
+    ],
+    "evaluation_gather": [
+        Remedy("Set eval_accumulation_steps=1, which moves each batch's logits to the host.", Saver.EVAL_ACCUMULATION),
+        Remedy("Reduce the logits with preprocess_logits_for_metrics, or set prediction_loss_only=True."),
+    ],
+    "generation": [
+        Remedy("Generate fewer sequences at once, and lower max_new_tokens or the prompts' length."),
+        _FUSED_ATTENTION,
+        _QUANTIZE,
+    ],
+    "save": [
+        Remedy("Save shards (SHARDED_STATE_DICT, or ZeRO's own checkpoint), and merge them afterwards on the CPU."),
+        Remedy("If the whole model must be gathered, gather it into host RAM (offload_to_cpu=True)."),
+    ],
+    "vllm_load": [*SMALLER_SERVER, Remedy("Keep some of the weights in host RAM with --cpu-offload-gb.")],
+    "vllm": [Remedy(_UTILIZATION), Remedy("Lower --max-num-seqs and --max-num-batched-tokens."), ENFORCE_EAGER],
+}
+_HUGE_TENSOR = [
+    Remedy("Look at the traceback's last line: a tensor this large is usually attention scores or logits."),
+    _FUSED_ATTENTION,
+    _FUSED_LOSS,
+    _BATCH,
+    _SHORTER,
+]
+_IN_A_STEP = (None, "forward", "attention", "loss", "backward")
+
+
+def for_stage(stage: Stage | None, on: set[Saver], huge_tensor: bool = False) -> list[str]:
+    remedies = _HUGE_TENSOR if huge_tensor and stage in (None, "forward", "backward") else _BY_STAGE[stage]
+    if Saver.QUANTIZED in on:
+        on = on | {Saver.HALF_PRECISION}
+    if Saver.SMALL_OPTIMIZER in on:
+        on = on | {Saver.FUSED_OPTIMIZER}
+    return not_yet_on(remedies, on) or [_MORE_CARDS.text]
+
+
+def for_step(step: int | None, stage: Stage | None, on: set[Saver]) -> list[str]:
+    """What follows from the steps that did fit."""
+    if not step or stage not in _IN_A_STEP:
+        return []
+    if step < SETTLED_STEP:
+        if step > 1 or Saver.LORA in on:
+            return []
+        text = "The second step is the first to hold the optimizer's state: use an 8-bit optimizer."
+        return not_yet_on([Remedy(text, Saver.SMALL_OPTIMIZER)], on)
+    return [
+        f"It reached step {step:,}, so most batches fit and this one was probably longer. Cap the length (max_length), "
+        "and try the longest batch first.",
+        "If memory grows with every step, tensors are being kept: log loss.item(), not loss.",
+    ]
+
+
+def not_yet_on(remedies: list[Remedy], on: set[Saver]) -> list[str]:
+    return [remedy.text for remedy in remedies if remedy.saver not in on]
+
+
+def savers_of(job: Job, model: Model) -> set[Saver]:
+    is_on = {
+        Saver.BATCH_OF_ONE: job.batch_size == 1,
+        Saver.EVAL_BATCH_OF_ONE: job.eval_batch_size == 1,
+        Saver.CHECKPOINTING: job.grad_checkpoint,
+        Saver.FUSED_LOSS: job.loss != "standard",
+        Saver.FUSED_ATTENTION: job.attn_impl != "eager",
+        Saver.QUANTIZED: job.quant != "none" or bool(model.quantization),
+        Saver.HALF_PRECISION: job.precision != "fp32",
+        Saver.LORA: not job.no_lora,
+        Saver.SMALL_OPTIMIZER: job.optimizer in ("adam8bit", "paged-adam8bit", "adafactor", "sgd"),
+        Saver.FUSED_OPTIMIZER: job.optimizer != "adamw",
+        Saver.SHARDED: job.sharded,
+        Saver.OFFLOADED: job.offload != "none",
+        Saver.EXPANDABLE_SEGMENTS: "expandable_segments:true" in job.alloc_conf.lower().replace(" ", ""),
+    }
+    return {saver for saver, applies in is_on.items() if applies}

@@ -1,0 +1,64 @@
+"""What a run was doing when it failed, by the frames of its traceback."""
+
+import re
+
+from fitcheck.sources.oom_log.tracebacks import Frame
+from fitcheck.spec.diagnosis import Stage
+
+# Each pattern reads a frame as "file:function:code". The names are those of torch, transformers, accelerate, peft,
+# TRL, DeepSpeed, Lightning and vLLM. The first stage that any frame shows is taken.
+_BY_ANY_FRAME: dict[Stage, str] = {
+    "vllm_load": r"vllm/.*:(load_model|load_weights|create_weights|process_weights_after_loading):",
+    "vllm": r"(^|/)vllm/",
+    "resume": r":(_load_optimizer_and_scheduler|_load_from_checkpoint|load_checkpoint|load_state|load_fsdp_\w+):"
+    r"|optim/optimizer\.py:load_state_dict:",
+    "save": r":(save_model|_save_checkpoint|save_checkpoint|save_pretrained|save_state|get_state_dict|state_dict"
+    r"|save_fsdp_\w+|save_16bit_model):",
+    "upcast": r":prepare_model_for_kbit_training:",
+    "optimizer": r"(torch|bitsandbytes|torchao)/optim/|:(_setup_for_real_optimizer|initialize_optimizer_states):"
+    r"|deepspeed/runtime/.*:(step|_take_model_step):|:(.*\W)?(optim|opt|optimizer|scaler)\.step\(",
+    "load": r":(from_pretrained|_load_pretrained_model|caching_allocator_warmup|dispatch_model|prepare_model"
+    r"|_move_model_to_device|_configure_distributed_model|set_module_tensor_to_device|fully_shard|get_peft_model"
+    r"|_init_param_handle_from_module|_load_state_dict_into_meta_model|model_to_device):"
+    r"|nn/modules/module\.py:(_apply|convert|to|cuda):|torch/serialization\.py|parallel/distributed\.py:__init__:"
+    r"|:.*(from_pretrained\(|model\.(cuda|to)\()",
+    "evaluation_gather": r":(nested_concat|torch_pad_and_concatenate|distributed_concat|_pad_across_processes):",
+    "generation": r"generation/utils\.py:|:generate:",
+    "evaluation": r":(_?evaluate|evaluation_loop|prediction_step|prediction_loop|validation_step|validate|predict):",
+    "backward": r":(backward|_engine_run_backward):|:.*\.backward\(",
+}
+# Every frame of a forward pass lies below compute_loss, so only the innermost tell these apart.
+_BY_LAST_FRAME: dict[Stage, str] = {
+    "loss": r"loss_utils\.py|modules/loss\.py|cross_entropy|log_softmax|logsumexp|logits|lm_head|logps|convert_to_fp32"
+    r"|loss_fct|:[^:]*:.*criterion\(",
+    "attention": r"eager_attention_forward|scaled_dot_product_attention|attn_weights|attention_scores|attention_probs"
+    r"|:_attn:|causal_(attention_)?mask|masking_utils\.py",
+}
+_PASSES_THROUGH = re.compile(r"(^|/)torch/|accelerate/hooks\.py|^(?!.*\.py$|Cell In|<)")
+"""Files that say nothing of the model: torch's own, accelerate's wrappers, and a snapshot's C++ frames."""
+
+
+def stage_of(frames: list[Frame]) -> Stage | None:
+    # An optimizer that takes a closure, as Lightning's does, has the whole step below it.
+    closures = [at for at, frame in enumerate(frames) if "closure" in frame.function]
+    frames = frames[closures[-1] :] if closures else frames
+    lines = [f"{frame.file}:{frame.function}:{frame.code}" for frame in frames]
+    for stage, pattern in _BY_ANY_FRAME.items():
+        if any(re.search(pattern, line) for line in lines):
+            return stage
+    last = _last_outside_torch(frames)
+    for stage, pattern in _BY_LAST_FRAME.items():
+        if any(re.search(pattern, line) for line in lines[last:]):
+            return stage
+    if any(frame.function in ("forward", "_call_impl", "compute_loss") for frame in frames):
+        return "forward"
+    return None
+
+
+def failed_at(frames: list[Frame]) -> str | None:
+    return frames[_last_outside_torch(frames)].place if frames else None
+
+
+def _last_outside_torch(frames: list[Frame]) -> int:
+    outside = [at for at, frame in enumerate(frames) if not _PASSES_THROUGH.search(frame.file)]
+    return outside[-1] if outside else max(0, len(frames) - 1)

@@ -1,0 +1,1 @@
+"""Reads a log of any size for the failure that ended its run."""
