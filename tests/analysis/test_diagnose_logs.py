@@ -257,5 +257,5 @@ def test_a_recipe_gets_traced_advice_as_its_own_lines(cli, tmp_path):
     (tmp_path / "a.yaml").write_text(recipe + "micro_batch_size: 2\nbf16: true\ngradient_checkpointing: true\n")
     (tmp_path / "log").write_text(crash(LOSS, message("2.2", "500M 1.70G 1.20G 20M 10M")))
     words = cli("diagnose", tmp_path / "log", "--recipe", tmp_path / "a.yaml").words
-    assert "micro_batch_size: 1" in words
+    assert "smaller batch" in words
     assert "checkpointing" not in words
