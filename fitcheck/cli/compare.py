@@ -42,6 +42,7 @@ def compare(
     with output.working("Predicting the runs"):
         result = api.compare(*runs, baseline=baseline, engine=engine, calibration=calibration, cache=not no_cache)
     output.warn(result.skipped, "skipped")
+    output.warn(result.notes, "note")
     output.save_html(result, html)
     if as_json:
         output.show_json(result)
@@ -53,5 +54,7 @@ def compare(
         output.warn([f"a run is more than {max_error:g}% off, or its verdict was wrong."], "failed")
         return 1
     if max_error is not None and result.skipped:
-        raise FitcheckError("--max-error cannot vouch for the skipped runs. Fix or remove them.")
+        # The answer is on stdout already, so this is no exception: that would print a second JSON object.
+        output.warn(["--max-error cannot vouch for the skipped runs. Fix or remove them."], "error")
+        return 2
     return 0

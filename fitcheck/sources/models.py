@@ -2,39 +2,54 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fitcheck.sources import catalogue, hub
+from fitcheck.sources.config_checks import check_config
 from fitcheck.sources.files import read_json_object
+from fitcheck.sources.hub_names import HubPlace, hub_place
 from fitcheck.spec.errors import FitcheckError, did_you_mean
 from fitcheck.spec.model import Model
 
-MAX_LAYERS = 2048
-MAX_EXPERTS = 1 << 14
-MAX_WIDTH = 1 << 24
-_LIMITS = [
-    (re.compile(r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks"), MAX_LAYERS),
-    (re.compile(r"(num|n)_(\w+_)?experts"), MAX_EXPERTS),
-    (re.compile(r"(hidden|intermediate|vocab)_size|d_model|n_embd|head_dim|num_\w*heads|num_labels"), MAX_WIDTH),
-]
-_POSITIVE = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads")
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_MOST_ADAPTERS = 3
+"""An adapter's base may be an adapter. More in a row is a circle."""
+_GGUF = re.compile(r"\.gguf(\?.*)?$|[-_]gguf(:\w+)?/?$", re.I)
+"""A file, or a repository by the Hub's custom, with llama.cpp's suffix for a quantization."""
 
 
 def find_model(name: str, _adapters: int = 0) -> Model:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - an unknown user is no error here
-    if name.lower().endswith(".gguf"):
-        raise FitcheckError(f"{name} is a GGUF file, which cannot be trained. Name the model it was made from.")
-    if name and os.path.exists(path):  # noqa: PTH110 - nor is an overlong name
-        return _from_disk(name, path, "local file", str(path if path.is_dir() else path.parent), _adapters)
-    name = re.sub(r"^https?://(huggingface\.co|hf\.co)/|/(tree/main)?$", "", name.strip())
-    if not _HUB_ID.fullmatch(name) or name.endswith(".json"):
+    if _GGUF.search(name) and not os.path.isdir(path):  # noqa: PTH112 - nor is an overlong name
+        raise hub.gguf_is_not_covered(f"{name[:200]} is in the GGUF format")
+    if name and os.path.exists(path):  # noqa: PTH110
+        folder = path if path.is_dir() else path.parent
+        return _read(path, Model(id=name, origin="local file", config={}, location=str(folder)), _adapters)
+    place = hub_place(name)
+    if place is None:
         near = did_you_mean(name, catalogue.entries())
         raise FitcheckError(f'"{name[:200]}" is neither a path that exists nor a Hub id such as Qwen/Qwen3-8B.{near}')
-    if folder := hub.cached_folder(name):
-        return _from_disk(name, folder, "Hugging Face cache", name, _adapters)
-    return from_catalogue(name) or _from_disk(name, hub.download_config(name), "Hugging Face Hub", name, _adapters)
+    return _find_on_hub(place, _adapters)
+
+
+def _find_on_hub(place: HubPlace, adapters: int) -> Model:
+    def read(folder: Path, origin: str, revision: str | None = place.revision) -> Model:
+        model = Model(
+            id=str(place), origin=origin, config={}, location=place.repo, revision=revision, subfolder=place.subfolder
+        )
+        return _read(folder, model, adapters)
+
+    if folder := hub.cached_folder(place):
+        return read(folder, "Hugging Face cache")
+    commit = None if place.revision else hub.pinned_commit(place)
+    if commit and (pinned := hub.cached_folder(place._replace(revision=commit))):
+        with suppress(FitcheckError):  # The main branch may have moved on. Where it cannot be had, the origin says so.
+            folder = hub.download_config(place)
+        if folder is None:
+            return read(pinned, f"Hugging Face cache, at commit {commit[:7]}", commit)
+    elif place == HubPlace(place.repo) and (built_in := from_catalogue(place.repo)):
+        return built_in
+    return read(folder or hub.download_config(place), "Hugging Face Hub")
 
 
 def from_catalogue(model_id: str) -> Model | None:
@@ -45,39 +60,29 @@ def from_catalogue(model_id: str) -> Model | None:
     return Model(id=model_id, origin=origin, config=found.config, location=model_id if "/" in model_id else found.key)
 
 
-def _from_disk(name: str, path: Path, origin: str, location: str, adapters: int) -> Model:
+def _read(path: Path, model: Model, adapters: int) -> Model:
+    """The model with the config at this path. An adapter gives its base."""
     if path.is_dir():
-        files = {file.name.lower(): file for file in path.iterdir()}
-        found = next((files[wanted] for wanted in hub.CONFIG_NAMES if wanted in files), None)
-        if found is None:
-            only = " only GGUF files and" if any(file.endswith(".gguf") for file in files) else ""
-            raise FitcheckError(f"{path} has{only} no config.json. Give the folder of a transformers model.")
-        path = found
+        path = _config_in(path)
     config = read_json_object(path)
     if "peft_type" in config:
-        base = config.get("base_model_name_or_path")
-        if not isinstance(base, str) or adapters > 3:
-            raise FitcheckError(f"{name} is an adapter that names no base model. Give the base model instead.")
-        model = find_model(base, adapters + 1)
-        return model.model_copy(update={"origin": f"{model.origin}; the base of the adapter {name}"})
+        base_name = config.get("base_model_name_or_path")
+        if not isinstance(base_name, str) or adapters > _MOST_ADAPTERS:
+            raise FitcheckError(f"{model.id} is an adapter that names no base model. Give the base model instead.")
+        base = find_model(base_name, adapters + 1)
+        return base.model_copy(update={"origin": f"{base.origin}; the base of the adapter {model.id}"})
     check_config(config, path)
-    return Model(id=name, origin=origin, config=config, location=location)
+    return model.model_copy(update={"config": config})
 
 
-def check_config(config: dict[str, Any], name: object) -> None:
-    if not isinstance(config.get("model_type"), str):
-        raise FitcheckError(f'{name} has no "model_type", so it is not a model\'s config. Give its config.json.')
-    _check_sizes(config, name)
-
-
-def _check_sizes(config: dict[str, Any], name: object) -> None:
-    for key, value in config.items():
-        if isinstance(value, dict) and key.endswith(("_config", "coder")):
-            _check_sizes(value, name)
-        if key in _POSITIVE and not isinstance(value, list | None) and not (isinstance(value, int) and value > 0):
-            raise FitcheckError(f"{name}: {key} is {str(value)[:40]!r}, not a whole number above 0. Fix the config.")
-        for pattern, limit in _LIMITS:
-            if isinstance(value, int) and value > limit and pattern.fullmatch(key):
-                raise FitcheckError(
-                    f"{name}: {key} is {value:,}, past fitcheck's limit of {limit:,}. Check the config."
-                )
+def _config_in(folder: Path) -> Path:
+    try:
+        files = {file.name.lower(): file for file in folder.iterdir()}
+    except OSError as error:
+        raise FitcheckError(f"cannot read {folder}: {error.strerror}. Check the path.") from None
+    for wanted in hub.CONFIG_NAMES:
+        if wanted in files:
+            return files[wanted]
+    if any(name.endswith(".gguf") for name in files):
+        raise hub.gguf_is_not_covered(f"{folder} holds only GGUF files")
+    raise FitcheckError(f"{folder} has no config.json. Give the folder of a transformers model.")

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from fitcheck.sources import older_runs
+from fitcheck.sources.config_checks import check_config
 from fitcheck.sources.files import json_values, read_text
 from fitcheck.sources.gpus import match_gpu
-from fitcheck.sources.models import check_config, find_model
+from fitcheck.sources.models import find_model
 from fitcheck.sources.places import release
 from fitcheck.spec.errors import FitcheckError, describe_invalid
 from fitcheck.spec.gpu import Gpu
@@ -34,15 +36,24 @@ class Run(NamedTuple):
         """With the release of torch that ran it."""
         if self.file.command is not None:
             raise FitcheckError("it holds a command, which has no prediction. Give two such files, or --baseline.")
-        job = self.file.job or _job_of_older_file(self.file.run)
+        job = self.file.job or older_runs.job_of(self.file.run)
         ran_on = release(self.file.versions.get("torch") or job.torch_version or "") or _UNNAMED_RELEASE
         return job.model_copy(update={"torch_version": release_name(nearest_modelled(ran_on))})
 
     def model(self) -> Model:
-        if self.file.full_config is None:
-            return find_model(self.file.model_id)
-        check_config(self.file.full_config, self.source)
-        return Model(id=self.file.model_id, origin="run file", config=self.file.full_config)
+        file = self.file
+        if file.full_config is not None:
+            check_config(file.full_config, self.source)
+            return Model(id=file.model_id, origin="run file", config=file.full_config)
+        try:
+            return find_model(file.model_id)
+        except FitcheckError as not_found:
+            if file.architecture is None:
+                raise
+            try:
+                return older_runs.model_of(file.model_id, file.architecture)
+            except FitcheckError as error:
+                raise FitcheckError(f"{not_found} And {error}") from None
 
     def gpu(self) -> Gpu | None:
         """None for a run on the CPU."""
@@ -109,30 +120,3 @@ def _parse(entry: dict[str, Any]) -> RunFile:
     if run.job:  # Whether a model's own code may run is for the user to say, never for a file.
         run.job = run.job.model_copy(update={"trust_remote_code": False})
     return run
-
-
-def _job_of_older_file(run: dict[str, Any]) -> Job:
-    missing = [key for key in ("batch_size", "seq_len", "precision") if key not in run]
-    if missing:
-        raise FitcheckError(f"it has no job, and run.{missing[0]} is missing. Measure again.")
-    rank, targets = run.get("lora_rank"), run.get("lora_targets")
-    pinned = (str(run.get("kernel")).lower(), str(run.get("attn_impl")).lower()) == ("flash", "sdpa")
-    return Job.of(
-        **{
-            key: run.get(key)
-            for key in (
-                "batch_size",
-                "seq_len",
-                "precision",
-                "double_quant",
-                "optimizer",
-                "grad_checkpoint",
-                "attn_impl",
-            )
-        },
-        quant=run.get("quantization"),
-        no_lora=not rank,
-        lora_r=rank or None,
-        lora_targets=(",".join(map(str, targets)) if isinstance(targets, list) else targets) if rank else None,
-        sdpa_backend="efficient" if pinned else None,
-    )

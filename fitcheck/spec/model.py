@@ -12,6 +12,14 @@ class Model(Spec):
     config: dict[str, Any]
     location: str | None = None
     """The folder or Hub id that holds its weights and any code of its own."""
+    revision: str | None = None
+    subfolder: str | None = None
+
+    @property
+    def hub_options(self) -> dict[str, str]:
+        """What from_pretrained needs beside `location`."""
+        options = {"revision": self.revision, "subfolder": self.subfolder}
+        return {name: value for name, value in options.items() if value}
 
     @property
     def text_config(self) -> dict[str, Any]:

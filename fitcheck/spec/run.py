@@ -130,6 +130,7 @@ class Comparison(Result):
     runs: list[ComparedRun]
     summary: dict[str, TierSummary]
     skipped: list[str] = []
+    notes: list[str] = []
     baseline: str | None = None
     """Set when runs are compared with another run. They then stand where the prediction would."""
     changed: list[str] = []

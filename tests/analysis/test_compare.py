@@ -64,3 +64,20 @@ def test_a_label_stays_text(name, cli, saved):
     assert row["config"] == ("'=cmd()" if name == "=cmd()" else name)
     escaped = {"[red]x[/]": r"\[red\]x\[/\]", "<script>": r"\<script\>", "a|b": r"a\|b"}.get(name, name)
     assert f"| {escaped} |" in cli("compare", path, "--markdown").out
+
+
+QWEN = {"num_params": 1_543_714_304, "hidden_size": 1536, "num_layers": 28, "num_attention_heads": 12}
+QWEN |= {"num_kv_heads": 2, "intermediate_size": 8960, "vocab_size": 151_936, "tie_word_embeddings": True}
+
+
+def test_a_model_that_cannot_be_looked_up_is_built_from_the_files_figures(cli, saved):
+    outcome = cli(
+        "compare", saved(older_run() | {"model_id": "lab/gone", "model_config": QWEN}), "--max-error 0.5 --json"
+    )
+    assert (outcome.code, outcome.json["runs"][0]["params_match"]) == (0, True)
+    assert "as a qwen2 model" in outcome.err
+
+
+def test_figures_of_an_unknown_architecture_are_not_guessed_at(cli, saved):
+    run = older_run() | {"model_id": "lab/gone", "model_config": QWEN | {"num_params": 2_000_000_000}}
+    cli("compare", saved(run)).refused("not those of a llama")

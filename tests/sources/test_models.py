@@ -1,12 +1,10 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 import tiny
-from huggingface_hub import errors
 from support import SHARED, estimate, needs_shared
 
-from fitcheck.sources import catalogue, hub
+from fitcheck.sources import catalogue, config_checks
 from fitcheck.sources.models import find_model, from_catalogue
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
@@ -100,26 +98,33 @@ def test_a_bad_config_is_named(text, cause, tmp_path, cli):
     cli("estimate", tmp_path).refused(cause)
 
 
-def http_error(kind, status):
-    error = kind.__new__(kind)
-    error.response = SimpleNamespace(status_code=status)
-    return error
-
-
+@pytest.mark.parametrize("engine", ["trace", "formula"])
 @pytest.mark.parametrize(
-    ("error", "cause"),
+    ("model_type", "changes", "cause"),
     [
-        (http_error(errors.GatedRepoError, 403), "is gated"),
-        (http_error(errors.RepositoryNotFoundError, 401), "no model .* Did you mean Qwen/Qwen3-8B"),
-        (ConnectionError("unreachable"), "cannot reach the Hub"),
-        (http_error(errors.RemoteEntryNotFoundError, 404), "only GGUF"),
+        ("llama", {"num_attention_heads": 16, "num_key_value_heads": 5}, "num_key_value_heads (5) must divide"),
+        ("qwen3", {"num_key_value_heads": 8}, "num_key_value_heads (8) must divide"),
+        ("qwen3", {"num_key_value_heads": 0}, "num_key_value_heads (0) must divide"),
+        ("llama", {"num_attention_heads": 6}, "must divide hidden_size"),
+        ("llama", {"intermediate_size": -4}, "negative"),
+        ("mixtral", {"num_experts_per_tok": 8}, "more than num_local_experts"),
+        ("gemma2", {"num_hidden_layers": 3}, "layer_types has 2 entries"),
     ],
 )
-def test_each_failure_of_the_hub_has_its_own_message(error, cause, monkeypatch):
-    def fail(*_, **__):
-        raise error
+def test_an_impossible_config_is_refused(model_type, changes, cause, engine, tmp_path, cli):
+    cli("estimate", tiny.saved(tmp_path, model_type, **changes), "--engine", engine).refused(cause)
 
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", fail)
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: ["model.Q4.gguf"])
-    with pytest.raises(FitcheckError, match=cause):
-        hub.download_config("Qwen/Qwen3-8BB")
+
+@pytest.mark.parametrize("model_type", config_checks._SPLIT_EVENLY)
+def test_transformers_too_wants_these_heads_to_divide_the_hidden_size(model_type):
+    from transformers import AutoConfig
+
+    with pytest.raises(Exception, match="multiple of the number of attention heads"):
+        AutoConfig.for_model(**tiny.model(model_type, num_attention_heads=6).config)
+
+
+@pytest.mark.parametrize("name", ["{}", "{}/a.Q4_K_M.gguf", "bartowski/Qwen3-8B-GGUF", "unsloth/Qwen3-8B-GGUF:Q4_K_M"])
+def test_gguf_is_not_covered(name, tmp_path):
+    (tmp_path / "a.Q4_K_M.gguf").write_bytes(b"GGUF")
+    with pytest.raises(FitcheckError, match=r"not covered.*llama\.cpp"):
+        find_model(name.format(tmp_path))

@@ -9,11 +9,13 @@ from fitcheck.analysis.estimate.device import ChosenGpu
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.estimate.tapes import get_tape
 from fitcheck.analysis.estimate.traced import on_cpu
+from fitcheck.sources.older_runs import FROM_FIGURES
 from fitcheck.sources.runs import Run
 from fitcheck.spec.calibration import CalibrationFile, DeviceCalibration
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Verdict
 from fitcheck.spec.job import Job
+from fitcheck.spec.model import Model
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, Measurement, TierSummary
 from fitcheck.spec.target import CPU
 
@@ -44,21 +46,24 @@ class Predictor:
     ) -> None:
         self.calibration, self.engine, self.use_cache = calibration or CalibrationFile(), engine, use_cache
         self._known: dict[str, tuple[Figures, Verdict | None]] = {}
+        self.models: dict[str, Model] = {}
+        """Each is looked up once, since a Hub that does not answer takes seconds."""
 
     def predict(self, run: Run, torch_version: str | None = None) -> tuple[Figures, Verdict | None]:
         """For the release of torch that ran it, unless another is named."""
         job, gpu = run.job, run.gpu()
         if torch_version:
             job = job.model_copy(update={"torch_version": torch_version})
-        key = json.dumps(
-            [run.file.full_config or run.file.model_id, run.file.mode, job.model_dump(), gpu and gpu.model_dump()]
-        )
+        model_key = json.dumps(run.file.full_config or [run.file.model_id, run.file.architecture])
+        if model_key not in self.models:
+            self.models[model_key] = run.model()
+        key = json.dumps([model_key, run.file.mode, job.model_dump(), gpu and gpu.model_dump()])
         if key not in self._known:
-            self._known[key] = self._predict(run, job)
+            self._known[key] = self._predict(run, self.models[model_key], job)
         return self._known[key]
 
-    def _predict(self, run: Run, job: Job) -> tuple[Figures, Verdict | None]:
-        model, gpu = run.model(), run.gpu()
+    def _predict(self, run: Run, model: Model, job: Job) -> tuple[Figures, Verdict | None]:
+        gpu = run.gpu()
         calibration = self.calibration.devices.get(gpu.key if gpu else "cpu")
         serving = run.file.mode == "infer"
         if gpu is None:
@@ -77,7 +82,12 @@ def compare(runs: list[Run], skipped: list[str], predictor: Predictor) -> Compar
     if len(runs) > 1 and all(run.file.command for run in runs):
         return against_baseline(runs[1:], skipped, runs[:1])
     compared = [compare_run(run, *prediction) for run, prediction in predicted_runs(runs, skipped, predictor)]
-    return Comparison(runs=compared, summary=summarize(compared), skipped=skipped)
+    notes = [
+        f"{model.id} cannot be looked up, so it is built from {FROM_FIGURES}, as a {model.config['model_type']} model."
+        for model in predictor.models.values()
+        if model.origin == FROM_FIGURES
+    ]
+    return Comparison(runs=compared, summary=summarize(compared), skipped=skipped, notes=notes)
 
 
 def predicted_runs(
@@ -105,8 +115,8 @@ def against_baseline(runs: list[Run], skipped: list[str], baselines: list[Run]) 
         compared.append(_compared(run, _as_measured(run.file.measured), baseline.file.measured))
         compared[-1].verdict_wrong = run.file.measured.oom is not None and baseline.file.measured.oom is None
         before, after = (
-            {"model": it.file.model_id, "device": it.file.gpu} | it.file.versions | _what_ran(it)
-            for it in (baseline, run)
+            {"model": side.file.model_id, "device": side.file.gpu} | side.file.versions | _what_ran(side)
+            for side in (baseline, run)
         )
         changed += [
             f"{name}: {before.get(name)} to {value}" for name, value in after.items() if before.get(name) != value
@@ -195,5 +205,7 @@ def _first_miss(tiers: list[Check], spots: list[Check]) -> str | None:
     if tier.name != "tensors":
         return {"allocator": "allocator: the layout of segments", "process": "process: the context"}[tier.name]
     floor = _NOTICEABLE * tier.measured / 2
-    spot = next((it.name for it in spots if it.name != "step time" and abs(it.predicted - it.measured) > floor), None)
-    return f"tensors: {spot}" if spot else "tensors"
+    for spot in spots:
+        if spot.name != "step time" and abs(spot.predicted - spot.measured) > floor:
+            return f"tensors: {spot.name}"
+    return "tensors"
