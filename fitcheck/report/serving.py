@@ -15,31 +15,7 @@ _STARTS = {
 
 
 def show(answer: ServingEstimate) -> RenderableType:
-    figures, job = answer.predicted, answer.job
-    if job.runtime == "vllm":
-        headline = f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
-        serves = [
-            (
-                f"{figures.kv_cache_tokens:,} tokens of cache: "
-                f"{figures.max_concurrency:,.1f} requests of full length at once"
-            )
-        ]
-        if answer.verdict is not Verdict.FITS:
-            longest = figures.longest_model_len
-            serves.append(
-                f"it starts at --max-model-len {longest}"
-                if longest
-                else "no length is short enough: use more cards, or quantize"
-            )
-        cards = f", tensor parallel {job.tensor_parallel_size}, pipeline parallel {job.pipeline_parallel_size}"
-    else:
-        headline = (
-            f"needs {mib(figures.total_mib)} of {answer.gpu.capacity_mib:,} MiB for batch {job.batch_size:,} × "
-            f"{job.seq_len:,}"
-        )
-        serves, cards = [f"up to {figures.max_concurrency:,.0f} sequences of {job.seq_len:,} tokens at once"], ""
-    if ceiling := figures.decode_ceiling_tokens_per_second:
-        serves.append(f"decode ceiling, from memory bandwidth: {ceiling:,.0f} tokens/s at batch {job.batch_size:,}")
+    figures = answer.predicted
     parts = {
         "weights": figures.weight_mib,
         "activations": figures.activation_mib,
@@ -47,13 +23,57 @@ def show(answer: ServingEstimate) -> RenderableType:
         "overhead": figures.overhead_mib,
     }
     return Group(
-        Text.assemble((answer.verdict.words, VERDICT_STYLES[answer.verdict]), "  ", (headline, "bold")),
+        Text.assemble((answer.verdict.words, VERDICT_STYLES[answer.verdict]), "  ", (_headline(answer), "bold")),
         notes("model  ", [f"{answer.model_id} ({answer.model_origin})"]),
-        notes("GPU    ", [card_line(answer.gpu) + cards]),
-        notes("serves ", serves),
+        notes("GPU    ", [_cards(answer)]),
+        notes("serves ", _serves(answer)),
+        notes("change ", _ways_to_start(answer)),
         notes("warning", answer.warnings, "yellow"),
         "",
         table(["on each GPU", ">MiB"], [(name, mib(size)) for name, size in parts.items()]),
         "",
         notes("assumed", answer.assumptions),
     )
+
+
+def _headline(answer: ServingEstimate) -> str:
+    job = answer.job
+    if job.runtime == "vllm":
+        return f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
+    needs = f"needs {mib(answer.predicted.total_mib)} of {answer.gpu.capacity_mib:,} MiB"
+    return f"{needs} for batch {job.batch_size:,} × {job.seq_len:,}"
+
+
+def _cards(answer: ServingEstimate) -> str:
+    job, line = answer.job, card_line(answer.gpu)
+    if job.tensor_parallel_size > 1:
+        line += f", tensor parallel {job.tensor_parallel_size}"
+    if job.pipeline_parallel_size > 1:
+        line += f", pipeline parallel {job.pipeline_parallel_size}"
+    return line
+
+
+def _serves(answer: ServingEstimate) -> list[str]:
+    figures, job = answer.predicted, answer.job
+    if job.runtime == "vllm":
+        requests = f"{figures.max_concurrency:,.2f} requests of full length at once"
+        lines = [f"{figures.kv_cache_tokens:,} tokens of cache: {requests}"]
+    else:
+        lines = [f"up to {figures.max_concurrency:,.0f} sequences of {job.seq_len:,} tokens at once"]
+    if ceiling := figures.decode_ceiling_tokens_per_second:
+        lines.append(f"decode ceiling, from memory bandwidth: {ceiling:,.0f} tokens/s at batch {job.batch_size:,}")
+    return lines
+
+
+def _ways_to_start(answer: ServingEstimate) -> list[str]:
+    figures, job = answer.predicted, answer.job
+    if job.runtime != "vllm" or answer.verdict is Verdict.FITS:
+        return []
+    if not figures.longest_model_len:
+        return ["no length is short enough: use more cards, or a quantized checkpoint"]
+    options = []
+    if job.max_model_len and figures.longest_model_len < job.max_model_len:
+        options.append(f"--max-model-len {figures.longest_model_len}")
+    if figures.largest_num_seqs and job.max_num_seqs and figures.largest_num_seqs < job.max_num_seqs:
+        options.append(f"--max-num-seqs {figures.largest_num_seqs}")
+    return [f"the cache is large enough with {' '.join(options)}"] if options else []

@@ -1,8 +1,8 @@
 """A serving job, and what it takes."""
 
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from fitcheck.spec.base import Options, Spec, option
 from fitcheck.spec.errors import flag
@@ -10,8 +10,12 @@ from fitcheck.spec.estimate import Result, Verdict
 from fitcheck.spec.gpu import Card
 from fitcheck.spec.job import MAX_SEQ_LEN, Job, Precision, Quant
 
+NEWEST_VLLM: Final = "0.35"
 _VLLM = "vLLM"
 _VLLM_ONLY = (
+    "vllm_version",
+    "enforce_eager",
+    "language_model_only",
     "max_model_len",
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -42,15 +46,25 @@ class Serving(Options):
     lora_r: int | None = option(None, "LoRA", "Serve with unmerged adapters of this rank.", ge=1, le=1 << 14)
     lora_targets: str | None = _as_in_job("lora_targets")
 
+    vllm_version: Literal["0.35", "0.19"] | None = option(None, _VLLM, f"Default: {NEWEST_VLLM}.")
     max_model_len: int | None = option(None, _VLLM, "Default: the model's context.", ge=1, le=MAX_SEQ_LEN)
     tensor_parallel_size: int = option(1, _VLLM, "Cards that split each layer.", ge=1, le=1024)
     pipeline_parallel_size: int = option(1, _VLLM, "Groups of cards that split the layers.", ge=1, le=1024)
-    gpu_memory_utilization: float = option(0.9, _VLLM, "The share of each card that vLLM takes.", gt=0, le=1)
+    gpu_memory_utilization: float | None = option(
+        None, _VLLM, "The share of each card that vLLM may take. Default: 1.0, and 0.9 in 0.19.", gt=0, le=1
+    )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = option("auto", _VLLM, "The cache's dtype.")
     max_num_batched_tokens: int | None = option(
         None, _VLLM, "Default: the server's for this card.", ge=1, le=MAX_SEQ_LEN
     )
     max_num_seqs: int | None = option(None, _VLLM, "Default: the server's for this card.", ge=1, le=1 << 16)
+    enforce_eager: bool = option(False, _VLLM, "Capture no CUDA graphs, and compile nothing.")
+    language_model_only: bool = option(False, _VLLM, "Serve text alone, without the vision or audio tower.")
+
+    @field_validator("vllm_version", mode="before")
+    @classmethod
+    def _without_the_patch_number(cls, version: object) -> str | None:
+        return None if version is None else ".".join(str(version).removeprefix("v").split(".")[:2])
 
     @model_validator(mode="after")
     def _refuse_options_of_the_other_runtime(self) -> Self:
@@ -109,6 +123,8 @@ class ServingPrediction(Spec):
     total_mib: float
     max_concurrency: float
     longest_model_len: int | None = None
+    largest_num_seqs: int | None = None
+    """For a model with state-space layers, the --max-num-seqs for which there are blocks."""
     decode_ceiling_tokens_per_second: float | None = None
     peak_allocated_mib: float | None = None
     process_low_mib: float | None = None

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import tiny
 
@@ -6,6 +9,7 @@ from fitcheck.spec.base import MIB
 
 VLLM = {"runtime": "vllm", "gpu": "h100", "max_model_len": 8192, "gpu_memory_utilization": 0.95}
 LLAMA = "meta-llama/Llama-3.1-8B"
+REAL_START_UPS = json.loads((Path(__file__).parents[2] / "benchmarks" / "vllm_start_up.json").read_text())
 
 
 # Start-up logs of vLLM 0.19 on H100s, collected by llm-d-planner (Apache-2.0).
@@ -21,21 +25,58 @@ LLAMA = "meta-llama/Llama-3.1-8B"
     ],
 )
 def test_vllms_start_up(model, options, weight_mib, tokens):
-    it = fitcheck.infer(model, **VLLM, **options).predicted
+    it = fitcheck.infer(model, **VLLM, vllm_version="0.19", **options).predicted
     assert (it.weight_mib, it.kv_cache_tokens) == pytest.approx((weight_mib or it.weight_mib, tokens), rel=0.01)
+
+
+@pytest.mark.parametrize("case", REAL_START_UPS, ids=lambda case: case["model"])
+def test_the_cache_is_that_of_the_real_vllm_on_the_null_gpu(case, cli):
+    answer = cli("infer", case["model"], f"--runtime vllm --gpu {case['gpu']} {case['options']} --json").json
+    assert answer["verdict"] == "fits"
+    assert answer["predicted"]["kv_cache_tokens"] == pytest.approx(case["real"]["kv_cache_tokens"], rel=0.03)
+
+
+def test_all_of_the_card_may_be_requested_only_where_the_cache_grows():
+    options = {"runtime": "vllm", "gpu": "4090", "max_model_len": 8192}
+    assert fitcheck.infer(LLAMA, **options).job.gpu_memory_utilization == 1
+    assert fitcheck.infer(LLAMA, **options, vllm_version=0.19).job.gpu_memory_utilization == 0.9
+    assert fitcheck.infer(LLAMA, **options, gpu_memory_utilization=1).verdict == "fits"
+    assert fitcheck.infer(LLAMA, **options, gpu_memory_utilization=1, vllm_version="0.19.1").verdict == "oom"
+
+
+def test_a_hybrid_model_needs_a_block_for_each_sequence_to_capture_graphs(cli):
+    model, options = "Qwen/Qwen3.5-0.8B", "--runtime vllm --gpu 4060 --max-model-len 4096 --language-model-only"
+    refused = cli("infer", model, options, "--max-num-seqs 1024 --json").json
+    assert refused["verdict"] == "oom"
+    most = refused["predicted"]["largest_num_seqs"]
+    assert f"--max-num-seqs {most}" in cli("infer", model, options, "--max-num-seqs 1024").out
+    assert cli("infer", model, options, f"--max-num-seqs {most} --json").json["verdict"] == "fits"
+    assert cli("infer", model, options, "--max-num-seqs 1024 --enforce-eager --json").json["verdict"] == "fits"
+
+
+def test_a_model_with_a_tower_never_fits_for_certain():
+    answer = fitcheck.infer("Qwen/Qwen3.5-0.8B", runtime="vllm", gpu="h200")
+    assert answer.verdict == "tight"
+    assert "--language-model-only" in answer.warnings[0]
 
 
 def test_the_longest_length_that_it_offers_does_start():
     answer = fitcheck.infer(LLAMA, runtime="vllm", gpu="4090")
     assert (answer.verdict, answer.job.max_model_len) == ("oom", 131_072)
     longest = answer.predicted.longest_model_len
-    verdicts = [fitcheck.infer(LLAMA, runtime="vllm", gpu="4090", max_model_len=longest + n).verdict for n in (0, 16)]
+    verdicts = [fitcheck.infer(LLAMA, runtime="vllm", gpu="4090", max_model_len=longest + n).verdict for n in (0, 64)]
     assert verdicts == ["fits", "tight"]
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [("--runtime vllm --tensor-parallel-size 3", "1, 2, 4, 8"), ("--max-model-len 8", "--runtime vllm")],
+    [
+        ("--runtime vllm --tensor-parallel-size 3", "1, 2, 4, 8"),
+        ("--max-model-len 8", "--runtime vllm"),
+        ("--enforce-eager", "--runtime vllm"),
+        ("--runtime vllm --vllm-version 0.27", "0.35"),
+        ("--runtime vllm --gpu t4 --precision bf16", "--precision fp16"),
+    ],
 )
 def test_refusals(options, cause, cli):
     cli("infer", LLAMA, options).refused(cause)
@@ -60,7 +101,7 @@ def test_only_layers_with_keys_of_their_own_hold_a_cache(family, changes, layers
     token_bytes = layers * 2 * 2 * 32 * 2
     it = fitcheck.infer(model, batch_size=3, seq_len=4096, vram_mib=600).predicted
     assert it.kv_cache_mib * MIB == pytest.approx(3 * 4096 * token_bytes, rel=0.01)
-    served = fitcheck.infer(model, runtime="vllm").predicted
+    served = fitcheck.infer(model, runtime="vllm", vllm_version="0.19").predicted
     assert served.kv_cache_mib * MIB / served.max_concurrency == pytest.approx(4096 * token_bytes, rel=0.01)
 
 

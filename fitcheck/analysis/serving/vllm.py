@@ -1,197 +1,191 @@
-"""vLLM's start-up budget, by the rules of its release 0.19."""
+"""Whether vLLM's server starts, and the cache that it is left with."""
 
-import math
-import re
 from bisect import bisect_right
-from collections import Counter
-from typing import NamedTuple
+from functools import partial
 
-from fitcheck.replay.allocator import round_up
-from fitcheck.spec.base import GIB, MIB
+from fitcheck.analysis.estimate import caveats
+from fitcheck.analysis.serving.blocks import Blocks
+from fitcheck.analysis.serving.budget import budget_of
+from fitcheck.analysis.serving.ceiling import decode_ceiling
+from fitcheck.analysis.serving.deployment import Deployment
+from fitcheck.analysis.serving.weights import Stage, shard_bytes, stages
+from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import Unsupported
-from fitcheck.spec.gpu import Gpu
-from fitcheck.spec.serving import CacheLayer, Inventory, Serving, Weight
-from fitcheck.spec.target import Target
+from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.gpu import Card
+from fitcheck.spec.serving import ServingEstimate, ServingPrediction
 
-BLOCK_TOKENS = 16
-OUTSIDE_TORCH_MIB, OUTSIDE_TORCH_WITH_TP_MIB = 240, 2120
-"""Libraries loaded after the first snapshot; with tensor parallelism, NCCL and the all-reduce buffers too.
-Like a context, these cannot be derived: they are read from published start-up logs of H100s."""
-_REPLICATED = re.compile(r"\.(gate|router|\w*expert_gate|q_a_proj|kv_a_proj\w*)\.weight$")
-_KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.")
+_OLDEST_CARD_OF_CUDA_13 = (7, 5)
 
 
-class Stage(NamedTuple):
-    """One GPU of one pipeline stage, in bytes."""
+class Worker:
+    """One card of one pipeline stage."""
 
-    weights: int
-    activations: int
-    outside: int
-    cache: int
-    """What is left for it, which may be less than nothing."""
-    layers: list[CacheLayer]
+    def __init__(self, deployment: Deployment, stage: Stage) -> None:
+        self.budget = budget_of(deployment, stage)
+        self.layout = Blocks(deployment, [layer for layer in deployment.inventory.cache if layer.index in stage.layers])
+
+    @property
+    def blocks(self) -> int:
+        return self.layout.within(self.budget.cache)
+
+    def request_bytes(self, length: int) -> int:
+        return self.layout.of_request(length) * self.layout.block_bytes
+
+    def spare_bytes(self, length: int) -> int:
+        """What is left after one request, and the one block that vLLM keeps empty."""
+        return self.budget.cache - self.request_bytes(length) - self.layout.block_bytes
+
+    def spare_bytes_for_graphs(self, sequences: int) -> int:
+        """Capturing a decode graph takes a block for each sequence's state, out of the cache as first profiled."""
+        return self.budget.profiled_cache - sequences * self.layout.block_bytes
 
 
-class Server:
-    def __init__(self, inventory: Inventory, serving: Serving, gpu: Gpu, mxfp4: bool = False) -> None:
-        self.inventory, self.config, self.serving, self.gpu, self.mxfp4 = (
-            inventory,
-            inventory.config,
-            serving,
-            gpu,
-            mxfp4,
+class StartUp:
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.workers = [Worker(deployment, stage) for stage in stages(deployment)]
+        self.caching = [worker for worker in self.workers if worker.layout.groups]
+        if not self.caching:
+            raise Unsupported(f"{deployment.model.id} keeps no cache that vLLM pages. Use --runtime transformers.")
+        captures = deployment.release.grows_cache and not deployment.options.enforce_eager
+        self.capturing_states = [worker for worker in self.workers if captures and worker.layout.has_states]
+
+    def estimate(self, card: Card) -> ServingEstimate:
+        deployment = self.deployment
+        verdict, spare_bytes = self._judge()
+        return ServingEstimate(
+            model_id=deployment.model.id,
+            model_origin=deployment.model.origin,
+            gpu=card,
+            engine="vllm",
+            job=deployment.resolved_options(),
+            verdict=verdict,
+            headroom_mib=spare_bytes / MIB,
+            predicted=self._prediction(),
+            assumptions=self._assumptions(),
+            warnings=self._warnings(),
         )
-        self.tp, self.width = serving.tensor_parallel_size, 4 if serving.precision == "fp32" else 2
-        large = gpu.capacity_mib * MIB >= 70 * GIB and "a100" not in gpu.name.lower()
-        self.batched_tokens = serving.max_num_batched_tokens or (8192 if large else 2048)
-        self.sequences = min(serving.max_num_seqs or (1024 if large else 256), self.batched_tokens)
-        self._refuse_bad_splits()
 
-    def _refuse_bad_splits(self) -> None:
-        heads, kv_heads = (
-            self.config.get("num_attention_heads") or self.tp,
-            self.config.get("num_key_value_heads") or self.tp,
+    def _judge(self) -> tuple[Verdict, int]:
+        """The verdict, and the fewest bytes by which one of vLLM's checks passes."""
+        deployment = self.deployment
+        checks = [(worker.spare_bytes(deployment.length), worker.budget.doubt) for worker in self.workers]
+        for worker in self.capturing_states:
+            checks.append((worker.spare_bytes_for_graphs(deployment.sequences), worker.budget.doubt))
+        fewest = min(spare for spare, _ in checks)
+        if self._context_is_crowded_out() or any(spare < -doubt for spare, doubt in checks):
+            return Verdict.OOM, fewest
+        if deployment.has_tower or any(spare < doubt for spare, doubt in checks):
+            return Verdict.TIGHT, fewest
+        return Verdict.FITS, fewest
+
+    def _context_is_crowded_out(self) -> bool:
+        """A cache of fixed size needs all of the requested share to be free, so the context must fit in the rest."""
+        deployment, gpu = self.deployment, self.deployment.gpu
+        return not deployment.release.grows_cache and gpu.context > gpu.capacity_mib * (1 - deployment.utilization)
+
+    def _concurrency(self, worker: Worker) -> float:
+        return worker.blocks / worker.layout.of_request(self.deployment.length)
+
+    def _prediction(self) -> ServingPrediction:
+        deployment, options = self.deployment, self.deployment.options
+        fullest = min(self.caching, key=lambda worker: worker.budget.cache / worker.request_bytes(deployment.length))
+        budget = fullest.budget
+        cache_bytes = max(budget.cache, fullest.request_bytes(deployment.length))
+        one_request = sum(worker.request_bytes(min(deployment.length, options.seq_len)) for worker in self.workers)
+        return ServingPrediction(
+            weight_mib=budget.weights / MIB,
+            activation_mib=budget.activations / MIB,
+            kv_cache_mib=max(0, budget.cache) / MIB,
+            kv_cache_tokens=min(worker.layout.logged_tokens(worker.blocks) for worker in self.caching),
+            overhead_mib=budget.overhead / MIB,
+            total_mib=(budget.weights + budget.activations + budget.overhead + cache_bytes) / MIB,
+            max_concurrency=self._concurrency(fullest),
+            longest_model_len=self._longest_length(),
+            largest_num_seqs=self._most_sequences(),
+            decode_ceiling_tokens_per_second=decode_ceiling(
+                deployment.inventory,
+                deployment.gpu,
+                partial(shard_bytes, deployment),
+                one_request * options.batch_size,
+                options.batch_size,
+            ),
         )
 
-        def allowed(size: int) -> bool:
-            return not heads % size and not (kv_heads % size and size % kv_heads)
+    def _longest_length(self) -> int:
+        """The longest request for which the cache has room beyond doubt."""
 
-        if not allowed(self.tp):
-            sizes = ", ".join(str(size) for size in range(1, min(heads, 64) + 1) if allowed(size))
-            raise Unsupported(
-                f"vLLM cannot split {heads} attention heads ({kv_heads} for KV) over {self.tp} cards. "
-                f"Use --tensor-parallel-size {sizes}."
-            )
-        if self.serving.pipeline_parallel_size > self.inventory.layers:
-            raise Unsupported(f"the model has only {self.inventory.layers} layers. Lower --pipeline-parallel-size.")
-        if self.serving.precision == "bf16" and self.gpu.capability < (8, 0):
-            raise Unsupported(f"vLLM refuses bf16 on {self.gpu.name}. Use --precision fp16.")
+        def is_too_long(length: int) -> bool:
+            return any(worker.spare_bytes(length) < worker.budget.doubt for worker in self.workers)
 
-    def stages(self) -> list[Stage]:
-        """Layers are dealt evenly; the remainder goes to the stages before the last."""
-        count, layers = self.serving.pipeline_parallel_size, self.inventory.layers
-        sizes = [layers // count + (count - 1 - layers % count <= stage < count - 1) for stage in range(count)]
-        return [
-            self._stage(range(sum(sizes[:at]), sum(sizes[: at + 1])), at == 0, at == count - 1) for at in range(count)
+        limit = max(self.deployment.context_length, self.deployment.length)
+        return bisect_right(range(1, limit + 1), False, key=is_too_long)
+
+    def _most_sequences(self) -> int | None:
+        counts = [
+            max(0, worker.budget.profiled_cache - worker.budget.doubt) // worker.layout.block_bytes
+            for worker in self.capturing_states
         ]
+        return min(counts, default=None)
 
-    def _stage(self, layers: range, first: bool, last: bool) -> Stage:
-        def is_here(weight: Weight) -> bool:
-            if weight.layer is not None:
-                return weight.layer in layers
-            return {"embedding": first or (last and self.inventory.tied), "head": last}.get(weight.role, True)
-
-        weights = sum(self.shard_bytes(it) for it in self.inventory.weights if is_here(it)) + self._rotary_bytes()
-        activations = self._activation_bytes(samples=last)
-        outside = (OUTSIDE_TORCH_WITH_TP_MIB if self.tp > 1 else OUTSIDE_TORCH_MIB) * MIB
-        budget = int(self.gpu.capacity_mib * MIB * self.serving.gpu_memory_utilization)
-        cached = [it for it in self.inventory.cache if it.index in layers]
-        return Stage(weights, activations, outside, budget - weights - activations - outside, cached)
-
-    def shard_bytes(self, weight: Weight) -> int:
-        if len(weight.shape) < 2 or _REPLICATED.search(weight.name):
-            return weight.nbytes
-        if weight.role == "expert" and self.mxfp4:  # The kernel pads the hidden size to 256, and each shard to 128.
-            hidden, inner = self.config["hidden_size"], self.config["intermediate_size"]
-            return weight.nbytes * round_up(hidden, 256) * round_up(inner // self.tp, 128) // (hidden * inner)
-        shards = (
-            min(self.tp, self.config.get("num_key_value_heads") or self.tp)
-            if _KEY_OR_VALUE.search(weight.name)
-            else self.tp
-        )
-        return int(weight.nbytes // shards)
-
-    def _rotary_bytes(self) -> int:
-        """A table of cosines and sines for every position, for each kind of rotary embedding."""
-        config = self.config
-        rope = config.get("rope_parameters") or {}
-        size = (
-            config.get("qk_rope_head_dim")
-            or config.get("head_dim")
-            or config["hidden_size"] // (config.get("num_attention_heads") or 1)
-        )
-        total = 0.0
-        for kind in [value for value in rope.values() if isinstance(value, dict)] or [rope] * bool(rope):
-            positions = config.get("max_position_embeddings") or 0
-            if kind.get("rope_type") in ("linear", "dynamic", "yarn"):
-                positions = (kind.get("original_max_position_embeddings") or positions) * (kind.get("factor") or 1)
-            total += positions * size * kind.get("partial_rotary_factor", 1) * self.width
-        return int(total)
-
-    def _activation_bytes(self, samples: bool) -> int:
-        """The profiling run: a forward pass over a full batch of tokens, then on the last stage a sampler run."""
-        config, tokens, width = self.config, self.batched_tokens, self.width
-        hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-        matrices = [it for it in self.inventory.weights if it.layer is not None and len(it.shape) == 2]
-        widest = max((min(max(it.shape), max(it.shape[-1], hidden) * 8) for it in matrices), default=hidden)
-        # Gate, up and their product; then input, residual, normed input and output, and q, k, v and attention's result.
-        forward = tokens * width * (3 * widest // self.tp + 4 * hidden + 3 * hidden // self.tp)
-        # Logits, their fp32 copy, the probabilities and the noise; a row of scratch for each SM; the hidden states.
-        logits = vocabulary * (
-            self.sequences * (12 + width * (width != 4)) + 4 * min(self.gpu.sm_count or 128, self.sequences)
-        )
-        sampler = (logits + (tokens + 2 * self.sequences) * hidden * width) * samples
-        return int(max(forward, sampler) + self._expert_workspace_bytes() + Target.of(self.gpu).workspace_bytes)
-
-    def _expert_workspace_bytes(self) -> int:
-        """Two buffers with a row for each token's each expert. They stay allocated."""
-        shapes = [it.shape for it in self.inventory.weights if it.role == "expert" and "down" in it.name]
-        if not shapes:
-            return 0
-        hidden = self.config["hidden_size"]
-        inner = math.prod(shapes[0][1:]) // hidden // self.tp
-        return int(
-            self.batched_tokens
-            * experts_per_token(self.inventory)
-            * (max(2 * inner, hidden) + max(inner, hidden))
-            * self.width
-        )
-
-    def token_bytes(self, layer: CacheLayer) -> int:
-        """MLA keeps one latent for all heads, whole on every card."""
-        width = self.width if self.serving.kv_cache_dtype == "auto" else 1
-        if layer.kv_heads and self.config.get("kv_lora_rank"):
-            return int(self.config["kv_lora_rank"] + self.config.get("qk_rope_head_dim", 0)) * width
-        return -(-layer.kv_heads // self.tp) * layer.elements_per_head * width
-
-    def _groups(self, stage: Stage) -> dict[tuple[int, int | None, int], int]:
-        """Layers of each kind (bytes a token, window, bytes of state), padded to whole groups of one size."""
-        kinds = Counter((self.token_bytes(it), it.window, 0) for it in stage.layers if it.kv_heads)
-        kinds.update((0, None, it.state_elements * self.width // self.tp) for it in stage.layers if it.state_elements)
-        fewest, most = min(kinds.values(), default=1), max(kinds.values(), default=1)
-        size = most if most < 1.5 * fewest else fewest
-        return {kind: round_up(count, size) for kind, count in kinds.items()}
-
-    def request_bytes(self, stage: Stage, length: int) -> int:
-        """A state takes one page, so where there is one, attention's blocks grow to fill such a page."""
-        groups = self._groups(stage)
-        per_token, state = max((it[0] for it in groups), default=0), max((it[2] for it in groups), default=0)
-        block = max(BLOCK_TOKENS, round_up(-(-state // per_token), BLOCK_TOKENS)) if per_token else BLOCK_TOKENS
-        total = 0
-        for (token_bytes, window, state_bytes), count in groups.items():
-            held = (
-                round_up(min(window - 1 + self.batched_tokens, length), block) + block
-                if window
-                else round_up(length, block)
+    def _assumptions(self) -> list[str]:
+        deployment = self.deployment
+        lines = [
+            f"vLLM {deployment.version}'s server at utilization {deployment.utilization:g}, with batches of "
+            f"{deployment.batched_tokens:,} tokens and {deployment.sequences:,} sequences; nothing else uses the card."
+        ]
+        if not deployment.release.grows_cache:
+            lines.append(
+                "Memory outside torch is what H100 logs show. CUDA graphs come out of the share that vLLM leaves free."
             )
-            total += count * (max(state_bytes, block * per_token) if state_bytes else held * token_bytes)
-        return max(total, 1)
+            return lines
+        if not deployment.options.enforce_eager:
+            lines.append("CUDA graphs come out of the cache. What the driver keeps of them is not counted.")
+        if deployment.shards > 1:
+            lines.append("NCCL and the all-reduce buffers take what logs of vLLM 0.19 on H100s show.")
+        return lines
 
-    def cache_tokens(self, stage: Stage) -> int:
-        """As the start-up log counts them: with every group holding every token."""
-        groups = self._groups(stage)
-        per_token = max((kind[0] for kind in groups), default=0)
-        each = sum(count * (kind[0] or per_token) for kind, count in groups.items())
-        return max(0, stage.cache) // (each * BLOCK_TOKENS) * BLOCK_TOKENS if each else 0
+    def _warnings(self) -> list[str]:
+        deployment, options, gpu = self.deployment, self.deployment.options, self.deployment.gpu
+        lines = caveats.warnings(deployment.model, options.job().but(seq_len=1), gpu)
+        if deployment.has_tower:
+            lines.append(
+                "The peak of the vision or audio tower is unknown and comes out of the cache, so the verdict is never "
+                '"fits". Add --language-model-only to serve text alone, or ask `fitcheck run -- vllm serve ...`.'
+            )
+        most_sequences = self._most_sequences()
+        if most_sequences is not None and most_sequences < deployment.sequences:
+            lines.append(
+                f"A model with state-space layers needs a cache block for each of its {deployment.sequences:,} "
+                f"sequences (--max-num-seqs) to capture CUDA graphs, and only {most_sequences:,} blocks are certain."
+            )
+        if deployment.length > deployment.context_length:
+            lines.append(
+                f"--max-model-len {deployment.length:,} is past the model's context of "
+                f"{deployment.context_length:,}; vLLM refuses that unless it is forced."
+            )
+        if self._context_is_crowded_out():
+            lines.append(
+                f"--gpu-memory-utilization leaves less than the context's {gpu.context:,.0f} MiB, "
+                "so start-up will find too little free."
+            )
+        concurrency = int(min(map(self._concurrency, self.caching)))
+        if 1 <= concurrency < options.batch_size:
+            lines.append(
+                f"Only {concurrency:,} requests of full length fit at once; the rest of --batch-size would wait."
+            )
+        return lines + self._what_the_release_lacks()
 
-    def longest_length(self, stages: list[Stage], limit: int) -> int:
-        return bisect_right(
-            range(1, limit + 1),
-            False,
-            key=lambda length: any(self.request_bytes(it, length) > it.cache for it in stages),
-        )
-
-
-def experts_per_token(inventory: Inventory) -> int:
-    keys = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "num_experts_per_token")
-    return next((inventory.config[key] for key in keys if isinstance(inventory.config.get(key), int)), 1)
+    def _what_the_release_lacks(self) -> list[str]:
+        deployment = self.deployment
+        if deployment.version == "0.19":
+            return []
+        lines = []
+        if deployment.gpu.capability < _OLDEST_CARD_OF_CUDA_13:
+            lines.append(f"vLLM {deployment.version}'s wheel is built for CUDA 13, which drops {deployment.gpu.name}.")
+        if deployment.options.quant != "none" or deployment.model.quantization.get("quant_method") == "bitsandbytes":
+            lines.append(
+                f"vLLM {deployment.version} has no bitsandbytes built in. Serve an AWQ, GPTQ or FP8 checkpoint."
+            )
+        return lines

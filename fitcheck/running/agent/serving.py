@@ -24,10 +24,17 @@ def adapt_uvicorn(module: Any) -> None:
     module.Server.main_loop = wait_to_be_stopped
 
 
+def _do_without_flashinfer() -> None:
+    """Its kernels are compiled with nvcc or loaded past the null GPU. vLLM has others for when it is not installed."""
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    if "flashinfer" not in sys.modules:
+        sys.modules["flashinfer"] = None  # type: ignore[assignment]
+    channel.assume("vLLM ran without FlashInfer, whose kernels the null GPU cannot load.")
+
+
 def adapt_vllm(module: Any) -> None:
-    if channel.settings().on_null_gpu and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
-        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-        channel.assume("vLLM sampled with torch, since FlashInfer's sampler would have to be compiled with nvcc.")
+    if channel.settings().on_null_gpu:
+        _do_without_flashinfer()
 
     @around(module.EngineArgs, "create_engine_config")
     def configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
