@@ -6,6 +6,7 @@ python benchmarks/same_answers.py compare before.jsonl after.jsonl
 """
 
 import json
+import math
 import random
 import sys
 import tempfile
@@ -101,6 +102,9 @@ def differences(before, after, where=""):
     if isinstance(before, dict) and isinstance(after, dict):
         for name, value in before.items():
             yield from differences(value, after.get(name, "(missing)"), f"{where}.{name}")
+    elif isinstance(before, float) and isinstance(after, float):
+        if not math.isclose(before, after, rel_tol=1e-12):  # Sums in another order differ in the last digit.
+            yield f"{where}: {before} is now {after}"
     elif before != after:
         yield f"{where}: {str(before)[:300]} is now {str(after)[:300]}"
 

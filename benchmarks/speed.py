@@ -98,7 +98,8 @@ def against_memtracker() -> None:
     from fitcheck.replay.unfold import unfold
     from fitcheck.spec.job import Job
     from fitcheck.spec.target import Target
-    from fitcheck.trace.tracer import STEPS, trace
+    from fitcheck.trace.tracer import trace
+    from fitcheck.workload.step import TRAINING_STEPS
 
     model, job = find_model(LLAMA), Job.of(no_lora=True, master_weights=False)
 
@@ -116,7 +117,7 @@ def against_memtracker() -> None:
             tracker = MemTracker()
             tracker.track_external(built, optimizer)
             with tracker:
-                for _ in range(STEPS):
+                for _ in range(TRAINING_STEPS):
                     optimizer.zero_grad()
                     built(input_ids=ids, labels=ids).loss.backward()
                     optimizer.step()

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from fitcheck.spec.base import Options
 from fitcheck.spec.errors import flag
+from fitcheck.spec.job import GROUPS
 
 OUTPUT = "Output"
 Given = dict[str, Any]
@@ -57,12 +58,22 @@ def takes(argument: str, model: type[Options]) -> Callable[[Callable[..., int]],
             return command(**values, **{argument: typed})
 
         own = [it for name, it in inspect.signature(command).parameters.items() if name != argument]
-        added = [_parameter(name, field) for name, field in model.model_fields.items()]
+        fields = sorted(model.model_fields.items(), key=lambda item: _place_in_help(item[1]))
+        added = [_parameter(name, field) for name, field in fields]
         run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {it.name: it.annotation for it in (*own, *added)}
         return run
 
     return decorate
+
+
+def _group(field: FieldInfo) -> str:
+    return str(field.json_schema_extra["group"])  # type: ignore[index]
+
+
+def _place_in_help(field: FieldInfo) -> int:
+    """A Job inherits some of its options, which would otherwise come first."""
+    return GROUPS.index(_group(field)) if _group(field) in GROUPS else len(GROUPS)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -80,6 +91,5 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         settings = {"metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
     if field.default and "efault" not in text:
         text += f" Default: {field.default}."
-    group = field.json_schema_extra["group"]  # type: ignore[index]
-    option = typer.Option(None, names, help=text, rich_help_panel=str(group), show_default=False, **settings)
+    option = typer.Option(None, names, help=text, rich_help_panel=_group(field), show_default=False, **settings)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from fitcheck.spec.errors import FitcheckError, Unsupported, did_you_mean, flag
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
+from fitcheck.spec.techniques.lora import PRESETS
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _MODELLED = {
@@ -29,12 +30,6 @@ _MODELLED = {
     "flash_attn",
     "sdpa_backend",
     "trust_remote_code",
-}
-_PRESETS = {
-    "standard": "q k v o",
-    "minimal": "q v",
-    "full": "q k v o gate up down",
-    "all-linear": "q k v o gate up down",
 }
 _USE_THE_TRACE = "Use --engine trace."
 
@@ -80,7 +75,13 @@ class Decoder(NamedTuple):
         except (KeyError, TypeError, ValueError) as error:
             raise Unsupported(f"the formula needs {error} in the config. {_USE_THE_TRACE}") from None
         layers, hidden, inner, count, vocab = sizes
-        biased = "q k v" if kind == "qwen2" else "q k v o" * bool(config.get("attention_bias"))
+        biased = []
+        if kind == "qwen2":
+            biased += ["q", "k", "v"]
+        elif config.get("attention_bias"):
+            biased += ["q", "k", "v", "o"]
+        if config.get("mlp_bias"):
+            biased += ["gate", "up", "down"]
         return cls(
             layers,
             hidden,
@@ -90,7 +91,7 @@ class Decoder(NamedTuple):
             head_dim=config.get("head_dim") or (128 if kind == "qwen3" else hidden // count),
             vocab=vocab,
             tied=bool(config.get("tie_word_embeddings")),
-            biased=(*biased.split(), *("gate", "up", "down") * bool(config.get("mlp_bias"))),
+            biased=tuple(biased),
             qk_norm=kind == "qwen3",
             window=config.get("sliding_window", 4096) if kind == "mistral" else None,
         )
@@ -121,10 +122,10 @@ class Decoder(NamedTuple):
         if job.no_lora:
             return []
         targets = (job.lora_targets or "").lower()
-        names = [word.removesuffix("_proj") for word in _PRESETS.get(targets, targets).replace(",", " ").split()]
+        names = [word.removesuffix("_proj") for word in PRESETS.get(targets) or targets.replace(",", " ").split()]
         for name in names or [""]:
             if name not in self.projections:
-                near = did_you_mean(name, [*(f"{key}_proj" for key in self.projections), *_PRESETS])
+                near = did_you_mean(name, [*(f"{key}_proj" for key in self.projections), *PRESETS])
                 raise FitcheckError(f'the model has no LoRA target "{name}".{near}')
         return list(dict.fromkeys(names))
 
@@ -137,8 +138,7 @@ def refuse_what_is_not_modelled(job: Job) -> None:
     values = {
         "--quant int8": job.quant == "int8",
         f"--kbit-prep {job.kbit_prep}": job.four_bit and job.kbit_prep not in ("peft", "none"),
-        f"--optimizer {job.optimizer}": job.optimizer
-        not in ("adamw", "adamw-fused", "adam8bit", "sgd", "sgd-momentum"),
+        f"--optimizer {job.optimizer}": job.optimizer_entry.state_bytes(4) is None,
         "--optimizer-dtype": job.casts_optimizer_state,
     }
     if unmodelled := others + [name for name, applies in values.items() if applies]:

@@ -4,6 +4,7 @@ from fitcheck.formula.decoder import Decoder
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
 from fitcheck.spec.target import Target
+from fitcheck.spec.techniques.sdpa_choice import BACKENDS, AttentionCall, choose_backend
 
 
 class Layer:
@@ -27,21 +28,18 @@ class Layer:
             raise Unsupported("FlashAttention-2 needs 16-bit inputs. Change --precision.")
         if job.attn_impl != "sdpa":
             return job.attn_impl
-        half, ampere = self.width == 2, target.capability >= (8, 0)
-        usable = {
-            "cudnn": half
-            and ampere
-            and model.head_dim <= 128
-            and (target.prefers_cudnn or job.sdpa_backend == "cudnn"),
-            "flash": half and ampere and not self.masked,
-            "efficient": (model.heads == model.kv_heads or self.repeats_keys or target.efficient_gqa)
-            and (ampere or not half or job.precision == "fp16"),
-            "math": True,
-        }
-        for backend in usable:
-            if usable[backend] and job.sdpa_backend in ("auto", backend):
-                return f"sdpa {backend}"
-        raise Unsupported(f"SDPA's {job.sdpa_backend} backend cannot run this job. Use --sdpa-backend auto.")
+        call = AttentionCall(
+            dtype="fp32" if self.width == 4 else job.precision,
+            heads=model.heads,
+            kv_heads=model.heads if self.repeats_keys else model.kv_heads,
+            head_size=model.head_dim,
+            value_size=model.head_dim,
+            queries=job.seq_len,
+            keys=job.seq_len,
+            masked=self.masked,
+        )
+        enabled = BACKENDS if job.sdpa_backend == "auto" else [job.sdpa_backend]
+        return f"sdpa {choose_backend(target, call, enabled)[0]}"
 
     @property
     def mask_bytes(self) -> int:

@@ -11,20 +11,19 @@ from fitcheck.formula.layer import Layer
 from fitcheck.spec.job import Job
 from fitcheck.spec.target import Target
 
-_STATE_BYTES = {"adamw": 2, "adamw-fused": 2, "sgd": 0, "sgd-momentum": 1}
-"""In copies of the parameters."""
-
 
 class Part(NamedTuple):
     kind: str
     name: str
     working: str
     nbytes: float
+    place: str = ""
+    """Of an activation: logits, layer, or nothing for any other."""
 
 
-def part(kind: str, name: str, *factors: float) -> Part:
+def part(kind: str, name: str, *factors: float, place: str = "") -> Part:
     working = " × ".join(f"{factor:,.4g}" if factor % 1 else f"{factor:,.0f}" for factor in factors) + " B"
-    return Part(kind, name, working, math.prod(factors))
+    return Part(kind, name, working, math.prod(factors), place)
 
 
 class Moment(NamedTuple):
@@ -61,8 +60,12 @@ class ClosedForm(NamedTuple):
     def phase_peak(self, phase: str) -> float:
         return sum(it.nbytes for it in self.resident) + max(it.nbytes for it in self.moments if it.phase == phase)
 
-    def at_peak(self, kind: str, word: str = "") -> float:
-        return sum(it.nbytes for it in (*self.resident, *self.peak.parts) if it.kind == kind and word in it.name)
+    def at_peak(self, kind: str, place: str | None = None) -> float:
+        return sum(
+            part.nbytes
+            for part in (*self.resident, *self.peak.parts)
+            if part.kind == kind and place in (None, part.place)
+        )
 
 
 def closed_form(model: Decoder, job: Job, target: Target) -> ClosedForm:
@@ -73,21 +76,21 @@ def closed_form(model: Decoder, job: Job, target: Target) -> ClosedForm:
     trained, width = (base, layer.stored) if job.no_lora else (adapters, 4)
     updated = 4 if job.master_weights else width
     copies = job.master_weights and width != 4
-    state = 2 + 8 / 256 if job.optimizer == "adam8bit" else _STATE_BYTES[job.optimizer] * updated
+    state = job.optimizer_entry.state_bytes(updated) or 0
     packed = 0.5 + (1 / 64 + 4 / 64 / 256 if job.double_quant else 4 / 64)
     resident = [
         part("weight", "projections", model.matrix_params, packed if job.four_bit else layer.stored),
         part("weight", "embeddings, head and norms", model.embedding_params + model.vector_params, layer.width),
         part("lora", "adapters", adapters, 4),
         part("optimizer", "optimizer state", trained, state),
-        part("optimizer", "master weights", trained, 4 * bool(copies)),
+        part("optimizer", "master weights", trained, 4 if copies else 0),
         part("overhead", "BLAS workspaces", 2, target.workspace_bytes),
     ]
     update = [
         part("gradient", "gradients", trained, width),
-        part("optimizer", "fp32 gradients", trained, 4 * bool(copies)),
+        part("optimizer", "fp32 gradients", trained, 4 if copies else 0),
         part("optimizer", "foreach temporaries", trained, updated * (job.optimizer == "adamw")),
-        part("activation", "logits, kept in the outputs", layer.tokens, model.vocab, layer.width),
+        part("activation", "logits, kept in the outputs", layer.tokens, model.vocab, layer.width, place="logits"),
     ]
     moments = [*_passes(model, job, layer, trained, width), Moment("optimizer", "the optimizer's step", update)]
     largest = max(4 * layer.tokens * model.vocab, 4 * layer.scores, layer.width * layer.tokens * model.inner)
@@ -96,24 +99,28 @@ def closed_form(model: Decoder, job: Job, target: Target) -> ClosedForm:
 
 def _passes(model: Decoder, job: Job, layer: Layer, trained: int, width: int) -> list[Moment]:
     tokens, hidden, full = layer.tokens, layer.tokens * model.hidden, job.no_lora
-    logits = part("activation", "logits, kept in the outputs", tokens, model.vocab, layer.width)
+    logits = part("activation", "logits, kept in the outputs", tokens, model.vocab, layer.width, place="logits")
     mask = part("activation", "attention mask", layer.mask_bytes)
     final_norm = part("activation", "final norm", hidden, 4 + 2 * layer.width * full)
     each = hidden * layer.width if job.grad_checkpoint else layer.saved_bytes
     # Without checkpointing nothing before the first adapter needs a gradient, so the first norm saves nothing.
-    unsaved = part("activation", "less the first layer's norm", -4 * (not job.grad_checkpoint and not full), hidden)
+    unsaved = part(
+        "activation", "less the first layer's norm", -4 * (not job.grad_checkpoint and not full), hidden, place="layer"
+    )
     head = model.vocab * model.hidden * width * full
     per_layer = (trained - model.embedding_params * full) * width / model.layers
 
     def saved(count: int) -> Part:
-        return part("activation", "layer inputs" if job.grad_checkpoint else "saved by each layer", count, each)
+        return part(
+            "activation", "layer inputs" if job.grad_checkpoint else "saved by each layer", count, each, place="layer"
+        )
 
     def fp32_logits(count: int) -> Part:
-        return part("activation", "fp32 logits of the loss", count, tokens, model.vocab, 4)
+        return part("activation", "fp32 logits of the loss", count, tokens, model.vocab, 4, place="logits")
 
     at_loss = [saved(model.layers), unsaved, mask, final_norm, logits]
     head_backward = [
-        part("activation", "gradient of the logits", tokens, model.vocab, layer.width),
+        part("activation", "gradient of the logits", tokens, model.vocab, layer.width, place="logits"),
         part("gradient", "head's gradient", head),
     ]
     moments = [
@@ -121,7 +128,11 @@ def _passes(model: Decoder, job: Job, layer: Layer, trained: int, width: int) ->
         Moment(
             "forward",
             "the last layer",
-            [saved(model.layers - 1), mask, part("activation", "one layer at work", layer.forward_bytes)],
+            [
+                saved(model.layers - 1),
+                mask,
+                part("activation", "one layer at work", layer.forward_bytes, place="layer"),
+            ],
         ),
         Moment("backward", "the loss's backward", [*at_loss, fp32_logits(3)]),
         Moment("backward", "the head's backward", [*at_loss, *head_backward]),
@@ -140,6 +151,7 @@ def _passes(model: Decoder, job: Job, layer: Layer, trained: int, width: int) ->
                 "activation",
                 "one layer at work",
                 working + hidden * layer.width * job.grad_checkpoint * (layer.width != 4),
+                place="layer",
             )
             moments.append(Moment("backward", f"the {name} layer's {place} backward", [*parts, at_work]))
     embedding = [

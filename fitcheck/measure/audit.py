@@ -11,14 +11,15 @@ from torch.nn.attention import SDPBackend
 
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.workload import anatomy, quantization, zero
+from fitcheck.workload import anatomy, quantization
 from fitcheck.workload.blueprint import DTYPES, Blueprint
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.parallel import zero
+from fitcheck.workload.patches import patch
 
 _BACKENDS = {"Flash": "flash", "Efficient": "efficient", "Cudnn": "cudnn"}
 
 
-class Witness:
+class Observer:
     def __init__(self) -> None:
         self.backends: set[str] = set()
         self.activation_dtypes: set[torch.dtype] = set()
@@ -44,7 +45,7 @@ class Witness:
             self.activation_dtypes.add((output[0] if isinstance(output, tuple) else output).dtype)
 
         with ExitStack() as stack:
-            stack.enter_context(swap(nn.functional, "scaled_dot_product_attention", watched_sdpa))
+            stack.enter_context(patch("torch.nn.functional.scaled_dot_product_attention", watched_sdpa))
             if layers := anatomy.layer_stack(model):
                 stack.callback(layers[1][-1].register_forward_hook(note_dtype).remove)
             yield
@@ -70,7 +71,7 @@ def weight_breakdown(model: nn.Module) -> dict[str, float]:
     return {name: nbytes / MIB for name, nbytes in sizes.items()}
 
 
-def audit(model: Any, blueprint: Blueprint, witness: Witness, state_dtypes: set[torch.dtype]) -> None:
+def audit(model: Any, blueprint: Blueprint, observer: Observer, state_dtypes: set[torch.dtype]) -> None:
     job, bnb = blueprint.job, blueprint.bnb_config
     sizes: Counter[torch.dtype] = Counter()
     for name, parameter in model.named_parameters():
@@ -87,12 +88,12 @@ def audit(model: Any, blueprint: Blueprint, witness: Witness, state_dtypes: set[
         f"the weights are {'' if packed else 'not '}quantized": packed != (bnb is not None),
         f"attention is {attention}, not {job.attn_impl}": attention != job.attn_impl
         and (attention, job.attn_impl) != ("eager", "sdpa"),
-        f"SDPA ran {' and '.join(sorted(witness.backends)) or 'nothing'}, not {job.sdpa_backend}": job.sdpa_backend
+        f"SDPA ran {' and '.join(sorted(observer.backends)) or 'nothing'}, not {job.sdpa_backend}": job.sdpa_backend
         != "auto"
-        and witness.backends != {job.sdpa_backend},
+        and observer.backends != {job.sdpa_backend},
         f"the optimizer's state is {dtype_names(state_dtypes)}, not {job.optimizer_dtype}": job.optimizer_dtype
         and state_dtypes
-        and job.loop == "plain"
+        and not job.loop_entry.under_trainer
         and not job.sharded
         and DTYPES[job.optimizer_dtype] not in state_dtypes,
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import patch
 
 
 def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ def borrowing_buffers() -> Iterator[None]:
     """For FSDP2's two collectives, under the names of older and newer torch."""
     with ExitStack() as stack:
         for name in ("all_gather_single", "all_gather_into_tensor"):
-            stack.enter_context(swap(dist, name, _all_gather))
+            stack.enter_context(patch(f"torch.distributed.{name}", _all_gather))
         for name in ("reduce_scatter_single", "reduce_scatter_tensor"):
-            stack.enter_context(swap(dist, name, _reduce_scatter))
+            stack.enter_context(patch(f"torch.distributed.{name}", _reduce_scatter))
         yield

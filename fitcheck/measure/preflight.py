@@ -9,6 +9,7 @@ from fitcheck.measure.probes import CpuProbe, CudaProbe, Probe
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError, Unsupported
 from fitcheck.spec.job import Job
+from fitcheck.spec.techniques.entry import Need
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces every start and stop.
 
@@ -39,35 +40,17 @@ def open_device(name: str, notes: list[str]) -> Probe:
 
 
 def refuse_what_cannot_run(job: Job, on_gpu: bool) -> None:
-    if job.parallel == "device-map":
-        raise Unsupported("measure runs DDP, FSDP and ZeRO, not device-map. Use `fitcheck estimate` for it.")
-    if job.zero_stage and not on_gpu:
-        raise Unsupported(f"--parallel {job.parallel} needs a GPU. Use --device null, or `fitcheck estimate`.")
+    needs = [need for technique in job.techniques for need in technique.needs(job)]
+    if job.offload_activations:
+        needs.append(Need("--offload-activations"))
     if job.num_gpus != int(os.environ.get("WORLD_SIZE", 1)) or (job.sharded and "RANK" not in os.environ):
         raise FitcheckError(
             f"start one process for each GPU: torchrun --nproc-per-node {job.num_gpus} -m fitcheck measure ..."
         )
-    gpu_only = {
-        "--attn-impl flash_attention_2": (job.attn_impl == "flash_attention_2", "flash_attn"),
-        "--loss liger": (job.loss == "liger", "liger_kernel"),
-        "--liger-kernels": (job.liger_kernels, "liger_kernel"),
-        "--loss cce": (job.loss == "cce", "cut_cross_entropy"),
-        "--fused-kernels": (job.fused_kernels, "kernels"),
-        "--offload-activations": (job.offload_activations, "torch"),
-        f"--sdpa-backend {job.sdpa_backend}": (job.sdpa_backend in ("efficient", "cudnn"), "torch"),
-        "--parallel fsdp": (job.parallel == "fsdp", "torch"),
-        f"--parallel zero{job.zero_stage}": (job.zero_stage > 0, "deepspeed"),
-        f"--optimizer {job.optimizer}": (job.optimizer.startswith("paged"), "bitsandbytes"),
-    }
-    anywhere = {
-        f"--quant {job.quant}": (job.quant != "none", "bitsandbytes"),
-        "--optimizer adam8bit": (job.optimizer == "adam8bit", "bitsandbytes"),
-        "TRL's chunked loss": (job.loss == "chunked" or (job.loop in ("sft", "dpo") and job.loss == "standard"), "trl"),
-    }
-    for option, (asked, package) in (gpu_only | anywhere).items():
-        if asked and option in gpu_only and not on_gpu:
-            raise Unsupported(f"{option} needs a GPU. Drop it to measure on the CPU.")
-        if asked and find_spec(package) is None:
-            raise Unsupported(
-                f"{option} needs the package {package.replace('_', '-')}. Install it, or drop the option."
-            )
+    for need in needs:
+        if need.gpu and not on_gpu:
+            raise Unsupported(f"{need.option} needs a GPU. Drop it to measure on the CPU.")
+    for need in needs:
+        if find_spec(need.package) is None:
+            package = need.package.replace("_", "-")
+            raise Unsupported(f"{need.option} needs the package {package}. Install it, or drop the option.")

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from fitcheck.measure import audit, gloo
-from fitcheck.measure.machine import RealMachine
 from fitcheck.measure.probes import Probe
+from fitcheck.measure.real_machine import RealMachine
 from fitcheck.replay.tape import STEP_PHASES
 from fitcheck.spec.base import MIB
 from fitcheck.spec.job import MOST_BATCHES_RUN, Job
@@ -70,22 +70,22 @@ def measure(model: Model, job: Job, settings: MeasureSettings, probe: Probe) -> 
 def _run(
     workload: Workload | Generation, machine: RealMachine, settings: MeasureSettings, found: dict[str, Any]
 ) -> None:
-    probe, job, witness = machine.probe, workload.job, audit.Witness()
+    probe, job, observer = machine.probe, workload.job, audit.Observer()
     workload.load()
     loaded = machine.readings["load"][-1].allocated
     found |= {
         "after_load_allocated_mib": loaded / MIB,
         "resident_before_step_mib": probe.read().allocated / MIB,
-        "total_params": sum(size for _, size, _ in workload.census),
-        "trainable_params": sum(size for _, size, trained in workload.census if trained),
+        "total_params": sum(size for _, size, _ in workload.sizes),
+        "trainable_params": sum(size for _, size, trained in workload.sizes if trained),
         "weight_breakdown": audit.weight_breakdown(workload.model),
     }
-    with witness.watching(workload.base):
+    with observer.watching(workload.base):
         for _ in range(settings.warmup_steps):
             workload.step()
     _let_collectives_go(probe)
     state = [it for it in workload.updater.state() if it.ndim] if isinstance(workload, Workload) else []
-    audit.audit(workload.base, workload.blueprint, witness, {it.dtype for it in state})
+    audit.audit(workload.base, workload.blueprint, observer, {it.dtype for it in state})
 
     probe.read()
     start = time.perf_counter()
@@ -122,8 +122,8 @@ def _run(
         "gradient_mib": gradient_bytes / MIB,
         "gradient_dtype": audit.dtype_names(gradient_dtypes),
         "activation_mib": (timed.peak_allocated - loaded - state_bytes - master_bytes - gradient_bytes) / MIB,
-        "activation_dtype": audit.dtype_names(witness.activation_dtypes),
-        "sdpa_backend": " + ".join(sorted(witness.backends)) or None,
+        "activation_dtype": audit.dtype_names(observer.activation_dtypes),
+        "sdpa_backend": " + ".join(sorted(observer.backends)) or None,
         "step_seconds": elapsed if whole_step else None,
         "kv_cache_mib": _held_bytes(workload.cache) / MIB if isinstance(workload, Generation) else None,
     }

@@ -1,12 +1,13 @@
 """Hollow checkpoints: safetensors files with the right names, shapes and dtypes, whose weights are holes."""
 
 import json
-import math
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from .checkpoint_entry import Entry as Entry
 
 _SHARD_BYTES = 4 << 30
 """A file is mapped whole, and Linux refuses one mapping that is larger than its RAM."""
@@ -24,17 +25,6 @@ _DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-
-
-class Entry(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    content: bytes = b""
-    """The real bytes, for the few entries that describe others."""
-
-    @property
-    def nbytes(self) -> int:
-        return int(math.prod(self.shape) * self.dtype.itemsize)
 
 
 def write_sparse(path: Path, header: bytes, contents: dict[int, bytes], data_bytes: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..spec.errors import Unsupported
-from .hollow import Entry
+from .checkpoint_entry import Entry
 
 # bitsandbytes gives a scale to each 64 weights, and with double quantization one to each 256 of those scales.
 _BLOCK, _NESTED_BLOCK = 64, 256

@@ -145,7 +145,7 @@ def _time_entry(path: Path, probe: Probe) -> Timing:
     entry = subject.from_file(path)
     tape = tracing.trace_subject(entry, None, CPU)
     flops, nbytes = (sum(getattr(op, field) * op.calls for op in tape.ops) for field in ("flops", "nbytes"))
-    size = tape.facts["batch_size"]
+    size = tape.facts.batch_size
     return _row(
         "model",
         f"{path.name}, batch {size}",

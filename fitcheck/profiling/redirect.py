@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fitcheck.profiling.subject import NOT_THE_USERS
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import patch
 
 
 class _Redirect(TorchFunctionMode):
@@ -44,9 +44,9 @@ def cuda_means(device: torch.device) -> Iterator[None]:
         return not sys._getframe(1).f_code.co_filename.startswith(NOT_THE_USERS)
 
     with ExitStack() as stack:
-        stack.enter_context(swap(torch.cuda, "is_available", is_available))
+        stack.enter_context(patch("torch.cuda.is_available", is_available))
         for name in ("synchronize", "empty_cache", "set_device"):
-            stack.enter_context(swap(torch.cuda, name, lambda *_, **__: None))
+            stack.enter_context(patch(f"torch.cuda.{name}", lambda *_, **__: None))
         # Moving to meta would otherwise make new parameters, and untie the tied ones.
         stack.callback(
             torch.__future__.set_swap_module_params_on_conversion,

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from fitcheck.spec.errors import FitcheckError, first_line
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import patch
 
 _PROVIDERS = ("model_provider", "input_provider", "iteration_provider")
 NOT_THE_USERS = (
@@ -74,7 +74,7 @@ def from_file(path: Path) -> Subject:
         folder = str(path.resolve().parent)
         if folder not in sys.path:
             sys.path.insert(0, folder)
-        with swap(sys, "argv", [str(path)]):
+        with patch("sys.argv", [str(path)]):
             defined = runpy.run_path(str(path), run_name="fitcheck_entry")
         found = [
             defined.get(name) or defined.get(f"skyline_{name}") or defined.get(f"deepview_{name}")

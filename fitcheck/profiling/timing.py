@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fitcheck.measure import preflight
-from fitcheck.measure.machine import RealMachine
 from fitcheck.measure.probes import Probe
+from fitcheck.measure.real_machine import RealMachine
 from fitcheck.profiling.redirect import cuda_means
 from fitcheck.profiling.subject import Subject, showing_the_users_lines
 from fitcheck.spec.job import Job

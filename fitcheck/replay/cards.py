@@ -26,13 +26,12 @@ def split_by_card(tape: Tape, placement: dict[str, int]) -> dict[int, Tape]:
     tapes = {}
     for card in sorted(set(placement.values())):
         share = sum(allocation.nbytes for allocation in loaded if cards[allocation.module] == card) / total
-        allocations = [
-            it._replace(nbytes=int(it.nbytes * share))
-            if it.op == WARM_UP_OP
-            else it
-            if it.op == WORKSPACE_OP or cards[it.module] == card
-            else it._replace(nbytes=0)
-            for it in tape.allocations
-        ]
+        allocations = []
+        for allocation in tape.allocations:
+            if allocation.op == WARM_UP_OP:
+                allocation = allocation._replace(nbytes=int(allocation.nbytes * share))
+            elif allocation.op != WORKSPACE_OP and cards[allocation.module] != card:
+                allocation = allocation._replace(nbytes=0)
+            allocations.append(allocation)
         tapes[card] = replace(tape, allocations=allocations)
     return tapes

@@ -21,7 +21,7 @@ class NotCovered(Exception):
 def between(low: Tape, high: Tape, sizes: tuple[int, int, int]) -> Tape:
     """`sizes` are those of the lower tape, of the wanted one and of the higher."""
     same = all(getattr(low, name) == getattr(high, name) for name in _SAME)
-    if not same or low.facts.get("chunks") or low.facts.get("reads_routing"):
+    if not same or low.facts.chunks or low.facts.reads_routing:
         raise NotCovered
     if [(*op[:4], op.calls) for op in low.ops] != [(*op[:4], op.calls) for op in high.ops]:
         raise NotCovered

@@ -109,7 +109,7 @@ def count_live_bytes(tape: Tape) -> Replay:
 
 
 def play(tape: Tape, allocator: Allocator) -> Replay:
-    result = Replay(whole_process=bool(tape.facts.get("whole_process")))
+    result = Replay(whole_process=tape.facts.whole_process)
     allocations, events, malloc, free = tape.allocations, tape.events, allocator.malloc, allocator.free
     blocks: dict[int, Block] = {}
     phase, step, start = "load", 0, 0

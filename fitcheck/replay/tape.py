@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from fitcheck.spec.facts import Facts
+
 # Memory that torch's CUDA allocator never sees sits on streams of its own.
 PAGED, HOST = -1, -2
 STEP_PHASES = ("forward", "backward", "optimizer", "eval")
@@ -65,7 +67,7 @@ class Tape:
     """An allocation's index, or its complement (~index) for the free."""
     marks: list[Mark] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     fold: Fold | None = None
@@ -86,7 +88,11 @@ class Tape:
         """Plain lists, with each distinct allocation stored once."""
         table: dict[Allocation, int] = {}
         rows = [table.setdefault(allocation, len(table)) for allocation in self.allocations]
-        return {item.name: getattr(self, item.name) for item in fields(self)} | {"allocations": rows, "table": [*table]}
+        return {item.name: getattr(self, item.name) for item in fields(self)} | {
+            "allocations": rows,
+            "table": [*table],
+            "facts": vars(self.facts),
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tape":
@@ -96,7 +102,7 @@ class Tape:
             data["events"],
             [Mark(*row) for row in data["marks"]],
             [Op(*row) for row in data["ops"]],
-            data["facts"],
+            Facts(**data["facts"]),
             data["assumptions"],
             data["warnings"],
             data["fold"] and Fold(*data["fold"]),

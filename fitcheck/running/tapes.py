@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from fitcheck.replay.tape import PAGED, Allocation, Mark, Tape
 from fitcheck.running.reports import CardHistory, Failure, Report
+from fitcheck.spec.facts import Facts
 
 _SHORT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_addmm_activation")
@@ -24,11 +25,7 @@ def tapes_of(report: Report, refused: Failure | None = None) -> dict[int, Tape]:
 class _Builder:
     def __init__(self, report: Report, card: int, history: CardHistory) -> None:
         self.report, self.history = report, history
-        facts = {
-            "whole_process": True,
-            "total_params": report.total_params,
-            "trainable_params": report.trainable_params,
-        }
+        facts = Facts(total_params=report.total_params, trainable_params=report.trainable_params, whole_process=True)
         self.tape = Tape(facts=facts)
         self.shapes = {
             (op, nbytes): (shape, _SHORT_DTYPES.get(dtype, dtype)) for op, nbytes, shape, dtype in report.shapes

@@ -1,13 +1,15 @@
 """Where fitcheck keeps things, and which libraries it runs on."""
 
 import os
-import re
-import sys
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
+from packaging.version import InvalidVersion, Version
 from platformdirs import user_cache_path, user_config_path
 
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.release import Release, nearest_modelled, parse_release
 from fitcheck.spec.version import __version__
 
@@ -29,27 +31,27 @@ def null_gpu_folder() -> Path:
 
 @cache
 def library_versions() -> dict[str, str]:
-    """Read from the names of the installed metadata folders, which costs no import."""
+    """Of those that are installed. It imports none of them."""
     versions = {"fitcheck": __version__}
-    for entry in sys.path:
-        try:
-            names = os.listdir(entry or ".")  # noqa: PTH208 - pathlib is several times slower here
-        except OSError:
-            continue
-        for name in names:
-            library, _, version = name.removesuffix(".dist-info").partition("-")
-            if library in _LIBRARIES and name.endswith(".dist-info"):
-                versions.setdefault(library, version)
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
     return dict(sorted(versions.items()))
 
 
-def release(version: str) -> tuple[int, ...]:
-    """`2.13.0+cpu` as (2, 13)."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def release(version: str) -> Release:
+    """`2.13.0+cpu` as (2, 13). Text that is no version gives ()."""
+    try:
+        return Version(version).release[:2]
+    except InvalidVersion:
+        return ()
 
 
-def torch_release() -> tuple[int, ...]:
-    return release(library_versions().get("torch", "2.13"))
+def torch_release() -> Release:
+    installed = release(library_versions().get("torch", ""))
+    if not installed:
+        raise FitcheckError("torch's version cannot be read from this environment. Install torch with pip.")
+    return installed
 
 
 def modelled_release(torch_version: str | None) -> Release:

@@ -1,6 +1,6 @@
 """What all spec models have in common."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
@@ -20,6 +20,12 @@ def option(default: Any, group: str, text: str, **limits: Any) -> Any:
     return Field(default, description=text, json_schema_extra={"group": group}, **limits)
 
 
+def choices_of(annotation: Any) -> tuple[str, ...]:
+    """The values that an option of this type takes, if they can be listed."""
+    kinds = (annotation, *get_args(annotation))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
 class Options(Spec):
     """Options as a user gives them. Remembers which were given, since some defaults follow from others."""
 
@@ -32,7 +38,7 @@ class Options(Spec):
         given = {name: value for name, value in options.items() if value is not None}
         for name, value in given.items():
             field = cls.model_fields.get(name)
-            if field and isinstance(value, str) and "Literal" in str(field.annotation):
+            if field and isinstance(value, str) and choices_of(field.annotation):
                 given[name] = value.strip().lower()
         try:
             made = cls.model_validate(given)

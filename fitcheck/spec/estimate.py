@@ -23,6 +23,12 @@ class Verdict(StrEnum):
     TIGHT = "tight"
     OOM = "oom"
 
+    @classmethod
+    def of_band(cls, low: float, high: float, capacity: float) -> "Verdict":
+        if high <= capacity:
+            return cls.FITS
+        return cls.OOM if low > capacity else cls.TIGHT
+
     @property
     def exit_code(self) -> int:
         return {"fits": 0, "oom": 1, "tight": 3}[self.value]
@@ -84,6 +90,8 @@ class Prediction(Spec):
     forward_flops: int | None = None
     backward_flops: int | None = None
     attention: str | None = None
+    state_space: bool = False
+    """The model has state-space or linear-attention layers."""
 
     def components(self) -> dict[str, float]:
         return {label: getattr(self, f"{kind}_mib") for kind, label in COMPONENTS.items()}

@@ -1,15 +1,24 @@
 """A training job. Each option is declared here once, for every command that takes it."""
 
 import re
-from typing import Any, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
 from fitcheck.spec.alloc_conf import AllocConf
-from fitcheck.spec.base import Options, option
-from fitcheck.spec.errors import flag
+from fitcheck.spec.base import option
 from fitcheck.spec.release import parse_release
+from fitcheck.spec.techniques.entry import Technique
+from fitcheck.spec.techniques.kernels import KERNEL_LIBRARIES, LOSSES, SAVERS, KernelEntry, KernelSwitches
+from fitcheck.spec.techniques.loops import LOOPS, LoopEntry
+from fitcheck.spec.techniques.lora import LORA
+from fitcheck.spec.techniques.lora import LORA_OPTIONS as LORA_OPTIONS
+from fitcheck.spec.techniques.optimizers import OPTIMIZERS, OptimizerEntry
+from fitcheck.spec.techniques.parallel import PARALLEL_MODES, ParallelEntry
+from fitcheck.spec.techniques.quantization import QUANTIZATION
 
+# Limits far beyond any real job, so that a slip of the finger is refused and not traced for hours.
 MAX_BATCH = 1 << 16
 MAX_SEQ_LEN = 1 << 24
 MAX_TOKENS = 1 << 25
@@ -19,9 +28,13 @@ MOST_BATCHES_RUN = 3
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Quant = Literal["none", "nf4", "fp4", "int8"]
-Optimizer = Literal[
-    "adamw", "adam8bit", "sgd", "sgd-momentum", "adamw-fused", "paged-adamw", "paged-adam8bit", "adafactor", "muon"
-]
+if TYPE_CHECKING:
+    Loop = str
+    Parallel = str
+    Loss = str
+    Optimizer = str
+else:  # The choices are the names of the entries.
+    Loop, Parallel, Loss, Optimizer = (Literal[*names] for names in (LOOPS, PARALLEL_MODES, LOSSES, OPTIMIZERS))
 Task = Literal[
     "auto",
     "causal-lm",
@@ -33,13 +46,22 @@ Task = Literal[
     "token-classification",
     "image-classification",
 ]
-LORA_OPTIONS = ("lora_r", "lora_dropout", "lora_targets", "dora", "modules_to_save", "train_embeddings")
+SHORTHANDS: dict[str, dict[str, Any]] = {
+    "no_lora": {"quant": "none"},  # It comes first, so that --qlora beside it is refused.
+    "qlora": {"quant": "nf4", "precision": "bf16", "grad_checkpoint": True},
+    "flash_attn": {"attn_impl": "flash_attention_2"},
+    "checkpoint_layers": {"grad_checkpoint": True},
+    "eval_samples": {"eval_batch_size": 8},  # Trainer's default.
+}
+"""Options that settle others, unless those are given too."""
 
-CARD, BATCH, WEIGHTS, LORA, STEP = "GPU", "Batch", "Weights", "LoRA", "Training step"
-SAVERS, MEDIA, GPUS = "Kernels and memory savers", "Images", "Several GPUs"
+CARD, BATCH, WEIGHTS, ADAPTERS, STEP = "GPU", "Batch", "Weights", "LoRA", "Training step"
+MEDIA, GPUS = "Images", "Several GPUs"
+GROUPS = (CARD, BATCH, WEIGHTS, ADAPTERS, STEP, SAVERS, MEDIA, GPUS)
+"""The headings of --help, in order."""
 
 
-class Job(Options):
+class Job(KernelSwitches):
     """One training step, on one kind of GPU. Build it with `Job.of(...)`."""
 
     gpu: str | None = option(None, CARD, "A key, short form or device name. Default: the local GPU, else rtx-4090.")
@@ -71,18 +93,18 @@ class Job(Options):
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")
     trust_remote_code: bool = option(False, WEIGHTS, "Allow the model's own Python code to run.")
 
-    lora_r: int | None = option(None, LORA, "Adapter rank. Default: 16.", ge=1, le=1 << 14)
-    lora_dropout: float | None = option(None, LORA, "Adapter dropout. Default: 0.", ge=0, lt=1)
+    lora_r: int | None = option(None, ADAPTERS, "Adapter rank. Default: 16.", ge=1, le=1 << 14)
+    lora_dropout: float | None = option(None, ADAPTERS, "Adapter dropout. Default: 0.", ge=0, lt=1)
     lora_targets: str | None = option(
-        None, LORA, "standard (default), minimal, full, all-linear, or a comma list such as q,v,experts."
+        None, ADAPTERS, "standard (default), minimal, full, all-linear, or a comma list such as q,v,experts."
     )
-    dora: bool = option(False, LORA, "Weight-decomposed adapters.")
-    modules_to_save: str | None = option(None, LORA, "Comma list of modules to copy and train whole.")
-    train_embeddings: bool = option(False, LORA, "Copy and train the embeddings and the head.")
-    no_lora: bool = option(False, LORA, "Full fine-tuning.")
-    adapters: bool = option(False, LORA, "When generating (measure --infer): keep unmerged adapters on the model.")
+    dora: bool = option(False, ADAPTERS, "Weight-decomposed adapters.")
+    modules_to_save: str | None = option(None, ADAPTERS, "Comma list of modules to copy and train whole.")
+    train_embeddings: bool = option(False, ADAPTERS, "Copy and train the embeddings and the head.")
+    no_lora: bool = option(False, ADAPTERS, "Full fine-tuning.")
+    adapters: bool = option(False, ADAPTERS, "When generating (measure --infer): keep unmerged adapters on the model.")
 
-    loop: Literal["plain", "trainer", "sft", "dpo"] = option("plain", STEP, "A hand-written loop, Trainer or TRL.")
+    loop: Loop = option("plain", STEP, "A hand-written loop, Trainer or TRL.")
     optimizer: Optimizer = option("adamw", STEP, "Under Trainer and TRL the default is theirs, adamw-fused.")
     optimizer_dtype: Precision | None = option(None, STEP, "adamw's state. Default: that of what it updates.")
     master_weights: bool | None = option(
@@ -98,11 +120,7 @@ class Job(Options):
     sdpa_backend: Literal["auto", "flash", "efficient", "cudnn", "math"] = option(
         "auto", SAVERS, "SDPA's kernel; auto is torch's choice on that GPU."
     )
-    loss: Literal["standard", "liger", "cce", "chunked"] = option(
-        "standard", SAVERS, "Liger's fused loss, Cut Cross Entropy or TRL's chunked loss."
-    )
-    liger_kernels: bool = option(False, SAVERS, "Liger's RMSNorm and gated-MLP kernels.")
-    fused_kernels: bool = option(False, SAVERS, "State-space kernels are there (mamba-ssm, causal-conv1d, fla).")
+    loss: Loss = option("standard", SAVERS, "Liger's fused loss, Cut Cross Entropy or TRL's chunked loss.")
     offload_activations: bool = option(False, SAVERS, "Keep saved activations in host RAM.")
 
     images: int = option(0, MEDIA, "Images in each sequence, for vision-language models.", ge=0, le=1024)
@@ -110,9 +128,7 @@ class Job(Options):
     train_vision: bool = option(False, MEDIA, "Train or adapt the vision tower too.")
 
     num_gpus: int = option(1, GPUS, "How many cards.", ge=1, le=MAX_GPUS)
-    parallel: Literal["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3", "device-map"] = option(
-        "ddp", GPUS, "How the cards share the job."
-    )
+    parallel: Parallel = option("ddp", GPUS, "How the cards share the job.")
     offload: Literal["none", "optimizer", "all"] = option("none", GPUS, "What FSDP or ZeRO keeps in host RAM.")
     sharding: Literal["full", "grad-op", "hybrid"] = option("full", GPUS, "FSDP's strategy.")
     gpus_per_node: int = option(8, GPUS, "Cards in one machine.", ge=1, le=1024)
@@ -131,26 +147,15 @@ class Job(Options):
             return given
         given = {name: value for name, value in given.items() if value is not None}
         implied: dict[str, Any] = {}
-        if given.get("qlora"):
-            implied |= {"quant": "nf4", "grad_checkpoint": True}
-        if given.get("flash_attn"):
-            implied["attn_impl"] = "flash_attention_2"
-        if given.get("checkpoint_layers"):
-            implied["grad_checkpoint"] = True
-        if given.get("parallel") == "zero3":  # DeepSpeed's own default for that stage.
-            implied["zero_overlap"] = True
-        if given.get("eval_samples"):
-            implied["eval_batch_size"] = 8
-        if not given.get("no_lora"):
-            implied |= {"lora_r": 16, "lora_dropout": 0.0, "lora_targets": "standard"}
-        plain = given.get("loop", "plain") == "plain"
-        if not plain and "optimizer_dtype" not in given:
-            implied["optimizer"] = "adamw-fused"
+        for shorthand, meaning in SHORTHANDS.items():
+            if given.get(shorthand):
+                implied |= meaning
+        loop = LOOPS.get(str(given.get("loop")), LOOPS["plain"])  # The field itself refuses an unknown name.
+        parallel = PARALLEL_MODES.get(str(given.get("parallel")), PARALLEL_MODES["ddp"])
+        for technique in (LORA, loop, parallel):
+            implied |= technique.implies(given)
         job = implied | given
-        sharded = job.get("parallel", "ddp") not in ("ddp", "device-map")
-        job.setdefault(
-            "master_weights", plain and not sharded and bool(job.get("no_lora")) and job.get("precision") != "fp32"
-        )
+        job.setdefault("master_weights", bool(job.get("no_lora")) and job.get("precision") != "fp32")
         if job.get("optimizer", "adamw") == "adamw":
             in_16_bits = job.get("no_lora") and not job["master_weights"]
             job.setdefault("optimizer_dtype", job.get("precision", "bf16") if in_16_bits else "fp32")
@@ -161,71 +166,53 @@ class Job(Options):
         AllocConf.parse(self.alloc_conf)
         if self.torch_version is not None:
             parse_release(self.torch_version)
-        lora_option = next(
-            (flag(name) for name in LORA_OPTIONS if getattr(self, name) != Job.model_fields[name].default), None
-        )
-        rules = [
-            (
-                self.no_lora and self.quant != "none",
-                "--no-lora cannot train quantized weights. Drop it, or --quant and --qlora",
-            ),
-            (self.no_lora and lora_option, f"--no-lora contradicts {lora_option}. Drop one of them"),
-            (self.double_quant and not self.four_bit, "--double-quant needs a 4-bit type. Add --quant nf4 or fp4"),
-            (
-                self.optimizer_dtype and self.optimizer != "adamw",
-                "--optimizer-dtype is for --optimizer adamw only. Drop one of them",
-            ),
-            (
-                self.sdpa_backend != "auto" and self.attn_impl != "sdpa",
-                "--sdpa-backend needs --attn-impl sdpa. Drop one of them",
-            ),
-            (self.padded and self.packing, "--padded contradicts --packing. Drop one of them"),
-            (
-                self.keep_outputs and self.loop != "plain",
-                "--keep-outputs describes a hand-written loop. Drop it, or use --loop plain",
-            ),
-            (
-                self.checkpoint_layers and not self.grad_checkpoint,
-                "--checkpoint-layers contradicts --no-grad-checkpoint. Drop one of them",
-            ),
-            (
-                self.offload != "none" and not self.sharded,
-                "--offload needs --parallel fsdp, fsdp2 or one of the ZeRO stages",
-            ),
-            (
-                self.offload == "all" and self.parallel in ("zero1", "zero2"),
-                "only zero3 offloads parameters. Use it, or --offload optimizer",
-            ),
-            (
-                self.offload == "optimizer" and self.fsdp,
-                "FSDP offloads parameters and optimizer together. Use --offload all",
-            ),
-            (self.sharding != "full" and not self.fsdp, "--sharding needs --parallel fsdp or fsdp2"),
-            (
-                self.sharding == "hybrid" and self.num_gpus % min(self.num_gpus, self.gpus_per_node),
-                "--sharding hybrid needs whole nodes. Make --num-gpus a multiple of --gpus-per-node",
-            ),
-            (self.master_weights and self.sharded, "FSDP and ZeRO keep their own fp32 copy. Drop --master-weights"),
-            (
-                self.autocast == "fp16"
-                and self.precision == "fp16"
-                and self.no_lora
-                and not (self.master_weights or self.sharded),
-                "the gradient scaler of --autocast fp16 refuses fp16 weights. Load with --precision fp32",
-            ),
-            (
-                self.image_size and not re.fullmatch(r"[1-9]\d{0,3}[xX×][1-9]\d{0,3}", self.image_size),
-                "--image-size must be WxH, each below 10000, such as 448x448",
-            ),
-            (
-                max(self.batch_size, self.eval_batch_size or 0) * self.seq_len > MAX_TOKENS,
-                f"a batch of more than {MAX_TOKENS:,} tokens is past fitcheck's limit. Lower --batch-size or --seq-len",
-            ),
-        ]
-        for broken, message in rules:
-            if broken:
-                raise ValueError(message + ".")
+        for technique in self.techniques:
+            for message in technique.contradictions(self):
+                raise ValueError(message)
+        for message in self._own_contradictions():
+            raise ValueError(message)
         return self
+
+    def _own_contradictions(self) -> Iterator[str]:
+        if self.padded and self.packing:
+            yield "--padded contradicts --packing. Drop one of them."
+        if self.checkpoint_layers and not self.grad_checkpoint:
+            yield "--checkpoint-layers contradicts --no-grad-checkpoint. Drop one of them."
+        updates_fp16 = self.precision == "fp16" and self.no_lora and not (self.master_weights or self.sharded)
+        if self.autocast == "fp16" and updates_fp16:
+            yield "the gradient scaler of --autocast fp16 refuses fp16 weights. Load with --precision fp32."
+        if self.image_size and not re.fullmatch(r"[1-9]\d{0,3}[xX×][1-9]\d{0,3}", self.image_size):
+            yield "--image-size must be WxH, each below 10000, such as 448x448."
+        if max(self.batch_size, self.eval_batch_size or 0) * self.seq_len > MAX_TOKENS:
+            yield (
+                f"a batch of more than {MAX_TOKENS:,} tokens is past fitcheck's limit. Lower --batch-size or --seq-len."
+            )
+
+    @property
+    def loop_entry(self) -> LoopEntry:
+        return LOOPS[self.loop]
+
+    @property
+    def parallel_entry(self) -> ParallelEntry:
+        return PARALLEL_MODES[self.parallel]
+
+    @property
+    def optimizer_entry(self) -> OptimizerEntry:
+        return OPTIMIZERS[self.optimizer]
+
+    @property
+    def kernel_entries(self) -> list[KernelEntry]:
+        return [library for library in KERNEL_LIBRARIES.values() if library.applies(self)]
+
+    @property
+    def techniques(self) -> list[Technique]:
+        """The entries that have a say in this job."""
+        return [QUANTIZATION, LORA, self.optimizer_entry, *self.kernel_entries, self.loop_entry, self.parallel_entry]
+
+    @property
+    def computed_loss(self) -> str:
+        """--loss, or the loop's own where that is not given."""
+        return self.loop_entry.own_loss if self.loss == "standard" else self.loss
 
     @property
     def four_bit(self) -> bool:
@@ -239,20 +226,20 @@ class Job(Options):
 
     @property
     def fsdp(self) -> bool:
-        return self.parallel in ("fsdp", "fsdp2")
+        return self.parallel_entry.takes_sharding
 
     @property
     def zero_stage(self) -> int:
-        return int(self.parallel[-1]) if self.parallel.startswith("zero") else 0
+        return self.parallel_entry.zero_stage
 
     @property
     def sharded(self) -> bool:
-        return self.fsdp or self.zero_stage > 0
+        return self.parallel_entry.shards
 
     @property
     def data_parallel(self) -> int:
         """How many cards work on batches of their own."""
-        return 1 if self.parallel == "device-map" else self.num_gpus
+        return self.num_gpus if self.parallel_entry.own_batches else 1
 
     @property
     def image_pixels(self) -> tuple[int, int] | None:
@@ -268,20 +255,26 @@ class Job(Options):
 
     def summary(self) -> str:
         """The job in one line."""
-        method = "full fine-tuning" if self.no_lora else "DoRA" if self.dora else "LoRA"
-        if not self.no_lora:
-            method += f" r={self.lora_r} [{self.lora_targets}]"
-        parts = [
-            method,
-            self.precision if self.quant == "none" else f"{self.quant} + {self.precision}",
-            f"batch {self.batch_size} × {self.seq_len}",
-            self.grad_accum > 1 and f"accumulating {self.grad_accum}",
-            self.optimizer,
-            self.attn_impl if self.sdpa_backend == "auto" else f"sdpa {self.sdpa_backend}",
-            self.grad_checkpoint and f"checkpointing {self.checkpoint_layers or ''}".strip(),
-            self.loop != "plain" and f"{self.loop} loop",
-            self.autocast != "off" and f"autocast {self.autocast}",
-            self.loss != "standard" and f"{self.loss} loss",
-            (self.num_gpus > 1 or self.sharded) and f"{self.parallel} on {self.num_gpus}",
-        ]
-        return ", ".join(part for part in parts if part)
+        return ", ".join(self._summary_parts())
+
+    def _summary_parts(self) -> Iterator[str]:
+        if self.no_lora:
+            yield "full fine-tuning"
+        else:
+            yield f"{'DoRA' if self.dora else 'LoRA'} r={self.lora_r} [{self.lora_targets}]"
+        yield self.precision if self.quant == "none" else f"{self.quant} + {self.precision}"
+        yield f"batch {self.batch_size} × {self.seq_len}"
+        if self.grad_accum > 1:
+            yield f"accumulating {self.grad_accum}"
+        yield self.optimizer
+        yield self.attn_impl if self.sdpa_backend == "auto" else f"sdpa {self.sdpa_backend}"
+        if self.grad_checkpoint:
+            yield f"checkpointing {self.checkpoint_layers or ''}".strip()
+        if self.loop != "plain":
+            yield f"{self.loop} loop"
+        if self.autocast != "off":
+            yield f"autocast {self.autocast}"
+        if self.loss != "standard":
+            yield f"{self.loss} loss"
+        if self.num_gpus > 1 or self.sharded:
+            yield f"{self.parallel} on {self.num_gpus}"

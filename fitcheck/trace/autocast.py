@@ -16,7 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fitcheck.spec.target import Target
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import ANY_MODEL, patch, patch_all
 
 _KEY = DispatchKey.AutocastPrivateUse1
 _UPSAMPLING = (
@@ -139,16 +139,16 @@ def autocast_on_meta(target: Target, model_modules: list[Any]) -> Iterator[None]
         stack.callback(others._destroy)
         stack.callback(torch._C._dispatch_tls_set_dispatch_key_included, _KEY, False)
         stack.callback(torch._C._dispatch_tls_set_dispatch_key_excluded, _KEY, True)
-        for owner, name, value in [
-            (torch.autocast, "__init__", init),
-            (torch, "set_autocast_enabled", set_enabled),
-            (torch, "clear_autocast_cache", clear_cache),
-            (torch, "is_autocast_enabled", as_cuda(torch.is_autocast_enabled)),
-            (torch, "get_autocast_dtype", as_cuda(torch.get_autocast_dtype)),
-            (torch.utils.checkpoint, "_infer_device_type", lambda *_: "cuda"),
-        ]:
-            stack.enter_context(swap(owner, name, value))
+        replacements = {
+            "torch.autocast.__init__": init,
+            "torch.set_autocast_enabled": set_enabled,
+            "torch.clear_autocast_cache": clear_cache,
+            "torch.is_autocast_enabled": as_cuda(torch.is_autocast_enabled),
+            "torch.get_autocast_dtype": as_cuda(torch.get_autocast_dtype),
+            "torch.utils.checkpoint._infer_device_type": lambda *_: "cuda",
+        }
+        stack.enter_context(patch_all(replacements))
         for module in model_modules:  # transformers' helper would do nothing on meta.
             if hasattr(module, "maybe_autocast"):
-                stack.enter_context(swap(module, "maybe_autocast", torch.autocast))
+                stack.enter_context(patch(f"{ANY_MODEL}.maybe_autocast", torch.autocast, module))
         yield

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fitcheck.trace.ledger import Ledger
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import swap
 
 
 def is_on_device(tensor: Tensor, ledger: Ledger) -> bool:

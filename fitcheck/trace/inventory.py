@@ -11,7 +11,7 @@ from fitcheck.spec.serving import CacheLayer, Inventory, Weight
 from fitcheck.spec.target import Target
 from fitcheck.trace import packed
 from fitcheck.trace.defaults import torch_defaults
-from fitcheck.trace.machine import MetaMachine
+from fitcheck.trace.meta_machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.session import naming_failures
 from fitcheck.trace.tracer import tracing
@@ -23,9 +23,9 @@ _PROMPT = 8
 
 
 def take_inventory(model: Model, job: Job, target: Target) -> Inventory:
-    machine = MetaMachine(Recorder(target), job, may_fold=False)
+    machine = MetaMachine(Recorder(target), job, takes_shortcuts=True)
     generation = Generation(model, job.but(batch_size=1, seq_len=_PROMPT + 1, attn_impl=None), machine)
-    with quiet(), torch_defaults(), naming_failures(model.id), tracing(generation, machine):
+    with quiet(), torch_defaults(), naming_failures(model.id), tracing(generation.blueprint, machine):
         generation.load()
         outputs = generation.model(**generation.batch, use_cache=True)
         caches = [value for value in outputs.values() if hasattr(value, "layers")]
@@ -36,9 +36,9 @@ def take_inventory(model: Model, job: Job, target: Target) -> Inventory:
         base, facts = generation.base, machine.ledger.facts
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
         return Inventory(
-            weights=_weights(base, model, facts["stack"]),
+            weights=_weights(base, model, facts.stack),
             cache=[found for index, layer in enumerate(caches[0].layers) if (found := _cache_layer(index, layer))],
-            layers=facts["layers"],
+            layers=facts.layers,
             tied=head.weight is embedding.weight,
             config=json.loads(base.config.get_text_config().to_json_string(use_diff=False)),
         )

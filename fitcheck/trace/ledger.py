@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from fitcheck.replay.tape import HOST, Allocation, Mark, Op, Tape
+from fitcheck.spec.facts import Facts
 from fitcheck.workload.anatomy import dtype_name, local
 
 
 class Entry:
-    """One storage. One that is not on the tape (`index` is None) is a ghost: it has a shape and takes no memory."""
+    """One storage. One that is not on the tape (`index` is None) has a shape and takes no memory."""
 
     __slots__ = (
         "dtype",
@@ -41,7 +42,7 @@ class Entry:
         self.shadow: torch.UntypedStorage | None = None
         """The real bytes, where they are known."""
         self.unpacks = False
-        """A ghost that is really there for the length of each matmul that reads it."""
+        """It is not on the tape, but is really there for the length of each matmul that reads it."""
         self.ref: Any = None
 
 
@@ -54,7 +55,7 @@ class Ledger:
         self.ops: Counter[Op] = Counter()
         self.assumptions: list[str] = []
         self.warnings: list[str] = []
-        self.facts: dict[str, Any] = {}
+        self.facts: Facts = Facts()
         self.phase, self.stream, self.recording = "load", 0, True
         self.module = self.line = ""
         """Where the work at hand is done."""
@@ -126,7 +127,7 @@ class Ledger:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Tensors made here are ghosts."""
+        """Tensors made here are not on the tape."""
         before, self.recording = self.recording, False
         try:
             yield

@@ -1,7 +1,8 @@
 """Checkpoints that are already quantized (GPTQ, AWQ, FP8, MXFP4, compressed-tensors), without their GPU packages.
 
-A packed weight stays in the model as a ghost, so the model's code runs unchanged. Its packed bytes and scales go on
-the tape, and each matmul that reads it holds a 16-bit copy for the length of the call, as the training kernels do.
+A packed weight stays in the model as a tensor that takes no memory, so the model's code runs unchanged. Its packed
+bytes and scales go on the tape, and each matmul that reads it holds a 16-bit copy for the length of the call, as
+the training kernels do.
 """
 
 import fnmatch
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.errors import Unsupported
 from fitcheck.trace.ledger import Ledger
 from fitcheck.workload import anatomy
@@ -29,7 +31,7 @@ class Format(NamedTuple):
 
     def sizes(self, rows: int, columns: int, matrices: int = 1) -> list[int]:
         """Bytes of the packed values, of the scales, and of GPTQ's group index."""
-        groups = math.prod(-(-size // (step or size)) for size, step in zip((rows, columns), self.group, strict=True))
+        groups = math.prod(ceil_div(size, step or size) for size, step in zip((rows, columns), self.group, strict=True))
         sizes = [rows * columns * self.bits // 8, groups * self.scale_bytes, 4 * columns * self.column_index]
         return [int(matrices * size) for size in sizes if size]
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_map
 
 from fitcheck.replay.cards import WORKSPACE_OP
+from fitcheck.sources.places import torch_release
 from fitcheck.spec.target import Target
 from fitcheck.trace import rules, shapes, work
 from fitcheck.trace.ledger import Entry, Ledger
@@ -42,12 +43,13 @@ class _Outcome(NamedTuple):
 
 _OUTCOMES: dict[Any, _Outcome] = {}
 _MOST_OUTCOMES = 200_000
+"""A bound on the memo in a long-lived process. One trace adds a few hundred."""
 
 
 @cache
 def _operator(op: Any, on_gpu: bool) -> _Operator:
     name = rules.name_of(op)
-    key = "aten._foreach" if name.startswith("aten._foreach_") else name
+    key = rules.FOREACH if name.startswith("aten._foreach_") else name
     written = tuple(
         (at, it.name) for at, it in enumerate(op._schema.arguments) if it.alias_info and it.alias_info.is_write
     )
@@ -63,6 +65,8 @@ def _operator(op: Any, on_gpu: bool) -> _Operator:
 class Recorder(TorchDispatchMode):
     def __init__(self, target: Target, scopes: Scopes | None = None) -> None:
         super().__init__()
+        if not target.on_gpu:  # The CPU's real kernels are called, so the release is the installed one.
+            target = target._replace(torch_version=torch_release())
         self.target, self.scopes, self.ledger = target, scopes or Scopes(), Ledger()
         self.values = Values(self.ledger)
         self.op: Any = None
@@ -71,6 +75,8 @@ class Recorder(TorchDispatchMode):
         self.joins: list[tuple[int, list[tuple[str, int]]]] = []
         """For each concatenation of several tensors: its allocation, and the module and size of each part."""
         self.attention: set[str] = set()
+        self.before_tracked_work: Callable[[], None] | None = None
+        """Called before each operator that autograd records."""
         self._kernel: str | None = None
         self._threads_with_workspace: set[tuple[bool, int, int]] = set()
         if len(_OUTCOMES) > _MOST_OUTCOMES:
@@ -141,6 +147,8 @@ class Recorder(TorchDispatchMode):
         device = kwargs.get("device")
         if not (device.type == "meta" if device else any(tensor.is_meta for tensor in inputs)):
             return self._run_on_host(op, operator, args, kwargs, inputs)
+        if self.before_tracked_work and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            self.before_tracked_work()
         outcome = _OUTCOMES.get(key) if inputs else None
         if outcome and outcome.remake:
             result = outcome.remake(inputs)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fitcheck.workload.anatomy import plain_name
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import current, patch
 
 _next_node_number = torch.autograd._get_sequence_nr
 _ACCUMULATOR_NUMBER = (1 << 64) - 1
@@ -53,7 +53,7 @@ class Scopes:
         return self._locate(sys._getframe(1)) if self._locate else ""
 
     def following_calls(self) -> AbstractContextManager[None]:
-        call = nn.Module._call_impl
+        call = current("torch.nn.Module._call_impl")
 
         def traced_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             name = self.names.get(module)
@@ -70,7 +70,7 @@ class Scopes:
                 self.stack.pop()
                 self._remember((self.stack[-1] if self.stack else "", ""), _next_node_number())
 
-        return swap(nn.Module, "_call_impl", traced_call)
+        return patch("torch.nn.Module._call_impl", traced_call)
 
     def _remember(self, place: tuple[str, str], number: int) -> None:
         if number >= self._numbers[-1] and place != self._places[-1]:

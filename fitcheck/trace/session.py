@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from fitcheck.spec.errors import FitcheckError, Unsupported, first_line
 from fitcheck.trace import rules
 from fitcheck.trace.autocast import autocast_on_meta, operator_named
 from fitcheck.trace.recorder import Recorder
-from fitcheck.workload.libraries import swap, without_collector
+from fitcheck.workload.libraries import without_collector
+from fitcheck.workload.patches import current, patch
 
 
 @contextmanager
@@ -27,10 +27,10 @@ def recording(recorder: Recorder, model_modules: list[Any]) -> Iterator[None]:
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.enable_grad(),
-            swap(torch.cuda, "is_available", lambda: False),  # So that a machine with a GPU gets the same answer.
-            swap(torch.cuda, "_initialized", False),
-            swap(torch.accelerator, "is_available", lambda: False),
-            swap(torch.distributions.Distribution, "_validate_args", False),  # There are no values to validate.
+            patch("torch.cuda.is_available", lambda: False),  # So that a machine with a GPU gets the same answer.
+            patch("torch.cuda._initialized", False),
+            patch("torch.accelerator.is_available", lambda: False),
+            patch("torch.distributions.Distribution._validate_args", False),  # There are no values to validate.
             _composites(recorder),
             _literals(),
             _storage_resizes(recorder),
@@ -95,7 +95,7 @@ def _literals() -> Iterator[None]:
         return run
 
     torch.utils._device._device_constructors()  # It caches torch's functions at first use, and must not cache ours.
-    with swap(torch, "tensor", by_way_of_cpu(torch.tensor)), swap(torch, "as_tensor", by_way_of_cpu(torch.as_tensor)):
+    with patch("torch.tensor", by_way_of_cpu(torch.tensor)), patch("torch.as_tensor", by_way_of_cpu(torch.as_tensor)):
         yield
 
 
@@ -106,13 +106,13 @@ def _storage_resizes(recorder: Recorder) -> Any:
         recorder.ledger.resize(storage, nbytes)
         return resize(storage, nbytes)
 
-    return swap(torch.UntypedStorage, "resize_", traced)
+    return patch("torch.UntypedStorage.resize_", traced)
 
 
 def _offer_fast_optimizers(stack: ExitStack, on_gpu: bool) -> None:
     """Optimizers and clipping default to their foreach kernels on a GPU. Fused ones exist for the CPU too."""
-    names = ["_get_fused_kernels_supported_devices", *["_get_foreach_kernels_supported_devices"] * on_gpu]
-    for module in map(import_module, ("torch.optim.optimizer", "torch.utils._foreach_utils")):
-        for name in names:
-            devices = [*getattr(module, name)(), "meta"]
-            stack.enter_context(swap(module, name, devices.copy))
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        for kind in ("fused", "foreach") if on_gpu else ("fused",):
+            name = f"{module}._get_{kind}_kernels_supported_devices"
+            devices = [*current(name)(), "meta"]
+            stack.enter_context(patch(name, devices.copy))

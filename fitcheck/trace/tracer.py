@@ -12,22 +12,19 @@ from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
-from fitcheck.trace import device_map, distributed, folding, offload
+from fitcheck.trace import folding, lookup
 from fitcheck.trace.defaults import torch_defaults
-from fitcheck.trace.kernels import attention, bnb
-from fitcheck.trace.machine import MetaMachine
+from fitcheck.trace.kernels import bnb
+from fitcheck.trace.meta_machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.repeat import repeat_last_step
 from fitcheck.trace.scopes import Scopes
 from fitcheck.trace.session import naming_failures, recording
-from fitcheck.trace.standins import state_space
 from fitcheck.workload.blueprint import Blueprint
 from fitcheck.workload.generation import Generation
 from fitcheck.workload.libraries import quiet
+from fitcheck.workload.step import TRAINING_STEPS, Step
 from fitcheck.workload.training import Workload
-
-STEPS = 3
-"""The optimizer's state appears in the first step, and the reserved peak settles only two steps later."""
 
 
 def trace(
@@ -46,13 +43,11 @@ def trace(
     Without `fold` it takes no shortcut at all. `prepare` gets the loaded model before the first step.
     """
 
-    rebuilds_buckets = job.parallel == "ddp" and job.num_gpus > 1  # Once, so the third step is not like the second.
-
     def attempt(machine: MetaMachine) -> Tape:
-        workload = (Generation if serving else Workload)(model, job, machine)
+        step = Generation(model, job, machine) if serving else Workload(model, job, machine)
         machine.recorder.skewed_routing = skewed
-        with tracing(workload, machine, fold_tokens=fold):
-            tape = _record(workload, machine, prepare, may_repeat=fold and not rebuilds_buckets)
+        with tracing(step.blueprint, machine):
+            tape = record(step, machine, prepare)
         if machine.fold:
             tape.fold = machine.fold
             folding.grow_joins(tape, machine.fold, machine.recorder.joins)
@@ -61,57 +56,50 @@ def trace(
 
     if not gc.isenabled():
         gc.collect()  # The model of the trace before.
-    # These treat some layers unlike others, or size buffers by the whole model.
-    uneven = job.checkpoint_layers or job.images or job.zero_stage or (job.num_gpus > 1 and not job.fsdp)
+    layers_are_alike = not (job.checkpoint_layers or job.images) and job.parallel_entry.treats_layers_alike(job)
     limit = model.context_length or job.seq_len
     too_long = f"it takes at most {limit:,} tokens. Use --seq-len {limit}." if job.seq_len > limit else ""
     with quiet(), torch_defaults(), naming_failures(model.id, too_long):
-        machine = MetaMachine(Recorder(target, scopes), job, may_fold=fold and not uneven)
+        machine = MetaMachine(Recorder(target, scopes), job, takes_shortcuts=fold, may_fold=fold and layers_are_alike)
         try:
             return attempt(machine)
         except Exception as error:  # The layers did not repeat, or the model's code missed those that were cut.
             if machine.fold is None or isinstance(error, FitcheckError):
                 raise
-        return attempt(MetaMachine(Recorder(target, scopes), job, may_fold=False))
+        return attempt(MetaMachine(Recorder(target, scopes), job, takes_shortcuts=fold))
 
 
 @contextmanager
-def tracing(workload: Workload | Generation, machine: MetaMachine, fold_tokens: bool = True) -> Iterator[None]:
-    """Everything that a workload needs in order to run on meta."""
-    job, recorder = workload.job, machine.recorder
-    rows = 2 * max(job.batch_size, job.eval_batch_size or 0)
+def tracing(blueprint: Blueprint, machine: MetaMachine) -> Iterator[None]:
+    """Everything that a transformers model needs in order to run on meta."""
+    job, recorder = blueprint.job, machine.recorder
+    rows = 2 * max(job.batch_size, job.eval_batch_size or 0)  # DPO has two rows for each sample.
+    # Multimodal positions are the largest integers that a model reads: up to four for each token.
     recorder.values.most_integers = max(recorder.values.most_integers, 4 * rows * job.seq_len)
-    modules = _model_modules(workload.blueprint)
+    modules = _model_modules(blueprint)
     with ExitStack() as stack:
         stack.enter_context(bnb.without_a_driver(recorder))
-        stack.enter_context(attention.flash_attention_2(recorder, modules))
-        stack.enter_context(state_space.scans(recorder, modules, job.fused_kernels, fold_tokens))
-        if job.fsdp:
-            stack.enter_context(distributed.fake_cluster(recorder, job.num_gpus))
-        if job.fsdp and job.offload == "all":
-            stack.enter_context(offload.shards_in_transit(recorder.ledger))
+        for installed in lookup.hooks(job, "installed"):
+            stack.enter_context(installed(machine, modules))
         stack.enter_context(recording(recorder, modules))
         yield
 
 
-def _record(
-    workload: Workload | Generation, machine: MetaMachine, prepare: Callable[[Any], None] | None, may_repeat: bool
-) -> Tape:
-    workload.load()
-    machine.offload_parameters(workload.model)
-    if isinstance(workload, Workload) and workload.reference is not None:
-        machine.offload_parameters(workload.reference)
-    if "device_map" in machine.ledger.facts:
-        device_map.connect(workload.base, machine.recorder)
+def record(step: Step, machine: MetaMachine, prepare: Callable[[Any], None] | None = None) -> Tape:
+    """Load, and step until the memory settles. The recorder must be on."""
+    step.load()
+    for after_load in lookup.hooks(machine.job, "after_load"):
+        after_load(machine, step)
     if prepare:
-        prepare(workload.base)
-    for step in range(STEPS if isinstance(workload, Workload) else 2):
-        if step == STEPS - 1 and may_repeat and repeat_last_step(machine.recorder):
+        prepare(step.base)
+    for number in range(1, step.steps_to_settle + 1):
+        may_repeat = number == TRAINING_STEPS and machine.takes_shortcuts and machine.second_step_is_typical
+        if may_repeat and repeat_last_step(machine.recorder):
             break
-        workload.step()
-        _label_state(workload, machine)
-    machine.ledger.assumptions += workload.notes
-    _note_facts(workload, machine)
+        step.step()
+        _label_what_is_kept(step, machine)
+    machine.ledger.assumptions += step.notes
+    _note_facts(step, machine)
     return machine.ledger.close()
 
 
@@ -122,25 +110,21 @@ def _check(tape: Tape) -> None:
         raise NotPeriodic("an allocation is freed twice")
 
 
-def _label_state(workload: Workload | Generation, machine: MetaMachine) -> None:
-    if isinstance(workload, Generation):
-        for tensor in workload.cache:
-            machine.ledger.label(tensor, "cache")
-        return
-    for tensor in (*workload.updater.state(), *(master for _, master in workload.updater.masters)):
-        machine.ledger.label(tensor, "optimizer")
+def _label_what_is_kept(step: Step, machine: MetaMachine) -> None:
+    """A function of its own, so that no loop variable keeps a tensor alive into the next step."""
+    for kind, tensor in step.kept():
+        machine.ledger.label(tensor, kind)
 
 
-def _note_facts(workload: Workload | Generation, machine: MetaMachine) -> None:
+def _note_facts(step: Step, machine: MetaMachine) -> None:
     fold, facts = machine.fold, machine.ledger.facts
-    sizes = [
-        (size * (1 + fold.copies if fold and fold.side(name) == 0 else 1), trained)
-        for name, size, trained in workload.census
-    ]
-    facts["total_params"] = sum(size for size, _ in sizes)
-    facts["trainable_params"] = sum(size for size, trained in sizes if trained)
-    backends = sorted(machine.recorder.attention)
-    facts["attention"] = f"sdpa {' + '.join(backends)}" if backends else facts["attn_impl"]
+    for size in step.sizes:
+        copies = 1 + fold.copies if fold and fold.side(size.name) == 0 else 1
+        facts.total_params += copies * size.elements
+        if size.trained:
+            facts.trainable_params += copies * size.elements
+    if backends := sorted(machine.recorder.attention):
+        facts.attention = f"sdpa {' + '.join(backends)}"
 
 
 def _model_modules(blueprint: Blueprint) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -52,9 +52,22 @@ def true_numel(parameter: Any) -> int:
     return int(parameter.numel() if state is None else math.prod(state.shape))
 
 
-def census(model: nn.Module) -> list[tuple[str, int, bool]]:
-    """Each parameter's name and size, and whether it is trained."""
-    return [(plain_name(name), true_numel(value), value.requires_grad) for name, value in model.named_parameters()]
+class ParameterSize(NamedTuple):
+    name: str
+    elements: int
+    trained: bool
+
+
+def unsplittable_classes(model: nn.Module) -> set[str]:
+    """The names of the blocks that the model wants kept on one card."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def parameter_sizes(model: nn.Module) -> list[ParameterSize]:
+    return [
+        ParameterSize(plain_name(name), true_numel(value), value.requires_grad)
+        for name, value in model.named_parameters()
+    ]
 
 
 def quantization_scales(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.errors import Unsupported
 from fitcheck.workload import images
 from fitcheck.workload.blueprint import Blueprint
 
 Batch = dict[str, torch.Tensor]
 _PACKED_SEQUENCES = 4
+"""In each row. Any number above one makes transformers treat the row as packed."""
 
 
 def make_batch(blueprint: Blueprint, model: Any, rows: int, notes: list[str]) -> Batch:
@@ -41,8 +43,8 @@ def make_batch(blueprint: Blueprint, model: Any, rows: int, notes: list[str]) ->
         for name in accepted.keys() & {"token_type_ids", "mm_token_type_ids"}:
             batch[name] = (ids == getattr(config, "image_token_id", -1)).long()
     if job.packing:
-        batch["position_ids"] = (torch.arange(job.seq_len) % -(-job.seq_len // _PACKED_SEQUENCES)).repeat(rows, 1)
-    elif job.padded or job.loop != "plain":  # A collator always adds the mask.
+        batch["position_ids"] = (torch.arange(job.seq_len) % ceil_div(job.seq_len, _PACKED_SEQUENCES)).repeat(rows, 1)
+    elif job.padded or job.loop_entry.under_trainer:  # A collator always adds the mask.
         batch["attention_mask"] = torch.ones_like(ids)
         if job.padded and job.seq_len > 1:
             batch["attention_mask"][-1, -1] = 0

@@ -71,7 +71,9 @@ class Blueprint:
             raise Unsupported(f"{self.model.id} needs its own Python code. If you trust it, add --trust-remote-code.")
         try:
             if self.needs_own_code:
-                config = transformers.AutoConfig.from_pretrained(self.model.location, trust_remote_code=True)
+                config = transformers.AutoConfig.from_pretrained(
+                    self.model.location, trust_remote_code=True, **self.model.hub_options
+                )
             else:
                 config = configuration_auto.CONFIG_MAPPING[model_type].from_dict(_decode_floats(raw))
         except Exception as error:

@@ -1,5 +1,6 @@
 """Serving with transformers: a real `generate`, of a prefill and one decode step."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -7,13 +8,15 @@ import torch
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
-from fitcheck.workload import anatomy, attention, batches, lora
+from fitcheck.workload import anatomy, batches, kernels, lora
 from fitcheck.workload.blueprint import Blueprint
 from fitcheck.workload.machine import Machine
 
 
 class Generation:
-    """The job's sequence length is the whole context: the cache holds that many tokens at the end."""
+    """A `Step` of generation. The job's sequence length is the whole context, which the cache holds at the end."""
+
+    steps_to_settle = 2
 
     def __init__(self, model: Model, job: Job, machine: Machine) -> None:
         self.job, self.machine = job, machine
@@ -29,7 +32,7 @@ class Generation:
         self.base: Any = self.machine.load(self.blueprint)
         self.adapted: Any = lora.add_adapters(self.base, self.job, self.notes) if self.job.adapters else self.base
         self.model = self.adapted.eval().requires_grad_(False)
-        self.census = anatomy.census(self.model)
+        self.sizes = anatomy.parameter_sizes(self.model)
         self.machine.adopt(self.model)
         self.machine.mark("loaded")
         prompt = self.job.but(seq_len=max(1, self.job.seq_len - 1))
@@ -44,9 +47,14 @@ class Generation:
         settings = self.base.generation_config
         settings.eos_token_id, settings.pad_token_id, settings.cache_implementation = None, 0, None
         settings.use_cache = True  # A checkpoint that was saved in training may say otherwise.
-        with attention.sdpa_backend(self.job.sdpa_backend):
+        with ExitStack() as stack:
+            for library in kernels.libraries_of(self.job, self.machine):
+                stack.enter_context(library.during_step())
             outputs = self.model.generate(**self.batch, max_new_tokens=2, do_sample=False, return_dict_in_generate=True)
         self.cache = tensors_in([value for name, value in outputs.items() if name != "sequences"])
+
+    def kept(self) -> list[tuple[str, torch.Tensor]]:
+        return [("cache", tensor) for tensor in self.cache]
 
 
 def tensors_in(value: Any, depth: int = 5) -> list[torch.Tensor]:

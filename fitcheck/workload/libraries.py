@@ -10,23 +10,10 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache, partial, wraps
 from typing import Any
 
-_ABSENT = object()
+from fitcheck.workload.patches import patch
+
 _TURN = threading.RLock()
 """Patches hold for the whole process. Two threads that overlapped would each put back the other's."""
-
-
-@contextmanager
-def swap(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute for a while."""
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
 
 
 @contextmanager
@@ -68,7 +55,7 @@ def import_libraries() -> None:
             if "kernels" not in sys.modules:  # On some CPUs bitsandbytes would ask the Hub for a kernel.
                 sys.modules["kernels"] = None  # type: ignore[assignment]
                 stack.callback(sys.modules.pop, "kernels")
-            stack.enter_context(swap(torch, "compile", partial(_compile_at_first_call, torch.compile)))
+            stack.enter_context(patch("torch.compile", partial(_compile_at_first_call, torch.compile)))
             import bitsandbytes  # noqa: F401
         import peft  # noqa: F401
     if not gc.isenabled():  # Whoever collects by hand need not walk the libraries' objects each time.

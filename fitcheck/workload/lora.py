@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 import peft
-import torch
 from torch import nn
 
 from fitcheck.spec.errors import FitcheckError, Unsupported, did_you_mean
 from fitcheck.spec.job import Job
+from fitcheck.spec.techniques.lora import ATTENTION, EVERY_PROJECTION, PRESETS
 from fitcheck.workload import anatomy
 
 _ATTENTION = re.compile("Attention|Attn|MLA")
@@ -24,10 +24,9 @@ _NAMES = {
     "up": re.compile(r"(gate_)?up_proj|w3|wi(_1)?|fc1|c_fc|fc_in|dense_h_to_4h|lin1"),
     "down": re.compile(r"down_proj|w2|wo|fc2|c_proj|fc_out|dense_4h_to_h|lin2"),
 }
-_PRESETS = ("standard", "minimal", "full", "all-linear")
 
 
-def add_adapters(model: nn.Module, job: Job, notes: list[str]) -> nn.Module:
+def add_adapters(model: nn.Module, job: Job, notes: list[str], keeps_dropout: bool = True) -> nn.Module:
     roles = _roles(model, job)
     experts = [name for name, _ in anatomy.expert_weights(model)]
     modules, on_experts = _choose(job.lora_targets or "standard", roles, bool(experts), notes)
@@ -40,7 +39,7 @@ def add_adapters(model: nn.Module, job: Job, notes: list[str]) -> nn.Module:
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        lora_dropout=0.0 if job.loop == "dpo" else job.lora_dropout,  # DPOTrainer switches dropout off.
+        lora_dropout=job.lora_dropout if keeps_dropout else 0.0,
         target_modules=modules,
         target_parameters=experts if on_experts else None,
         # As when peft maps gate_proj and up_proj onto their fused parameter.
@@ -48,13 +47,7 @@ def add_adapters(model: nn.Module, job: Job, notes: list[str]) -> nn.Module:
         use_dora=job.dora,
         modules_to_save=_saved_modules(model, job) or None,
     )
-    model = peft.get_peft_model(model, config)
-    quantized = getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)
-    if job.loop in ("sft", "dpo") and quantized and job.autocast == "bf16":
-        for name, parameter in model.named_parameters():  # TRL keeps QLoRA's adapters in bf16.
-            if parameter.requires_grad and "lora_magnitude_vector" not in name:
-                parameter.data = parameter.data.to(torch.bfloat16)
-    return model
+    return peft.get_peft_model(model, config)
 
 
 def _roles(model: nn.Module, job: Job) -> dict[str, str]:
@@ -101,10 +94,11 @@ def _choose(targets: str, roles: dict[str, str], has_experts: bool, notes: list[
         return [name for name in pool if _NAMES[short].fullmatch(_leaf(name))]
 
     preset = targets.strip().lower()
-    if preset in ("full", "all-linear"):
+    if PRESETS.get(preset) == EVERY_PROJECTION:
         return having("attention", "mixer", "mlp"), has_experts
-    if preset in ("standard", "minimal"):
-        found = (called("q") + called("v") if preset == "minimal" else None) or having("attention")
+    if preset in PRESETS:
+        named = [] if PRESETS[preset] == ATTENTION else [name for word in PRESETS[preset] for name in called(word)]
+        found = named or having("attention")
         if not found:
             notes.append("The model has no attention projections, so the adapters go on its other linear layers.")
         if found := found or having("mixer") or having("mlp") or having("other"):
@@ -117,12 +111,12 @@ def _choose(targets: str, roles: dict[str, str], has_experts: bool, notes: list[
         matches = [name for name in matches if word != "experts" or "experts" in name]
         if not matches and not fused:
             leaves = sorted({_leaf(name) for name in roles})
-            near = did_you_mean(word, [*leaves, *_PRESETS]) or f" It has {', '.join(leaves)}."
+            near = did_you_mean(word, [*leaves, *PRESETS]) or f" It has {', '.join(leaves)}."
             raise FitcheckError(f'the model has no LoRA target "{word}".{near}')
         chosen.update(matches)
         on_experts |= fused
     if not chosen and not on_experts:
-        raise FitcheckError(f"--lora-targets is empty. Give one of {', '.join(_PRESETS)}, or a comma list.")
+        raise FitcheckError(f"--lora-targets is empty. Give one of {', '.join(PRESETS)}, or a comma list.")
     return sorted(chosen), on_experts
 
 

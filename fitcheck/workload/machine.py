@@ -1,21 +1,21 @@
-"""The seam between a Workload and where it runs: a real device, or the tracer."""
+"""The seam between a step and where it runs: a real device, or the tracer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
-from fitcheck.spec.job import Job
 from fitcheck.spec.target import Target
 
 if TYPE_CHECKING:
     from fitcheck.workload.blueprint import Blueprint
 
-HeadLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""From hidden states, the head's weight and targets, to losses whose sum is the batch's."""
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 class Machine(Protocol):
@@ -38,13 +38,17 @@ class Machine(Protocol):
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor: ...
 
-    def head_loss(self, name: str) -> HeadLoss:
-        """A loss that never holds all the logits: liger, cce or chunked."""
+    def instead_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What runs here for a function that is marked `has_stand_in`."""
 
-    def apply_liger(self, model: torch.nn.Module) -> None: ...
 
-    def replicate(self, model: torch.nn.Module, finds_unused: bool) -> torch.nn.Module:
-        """Wrap the model in DistributedDataParallel, with or without find_unused_parameters."""
+def has_stand_in(
+    function: Callable[Concatenate[Machine, Arguments], Returned],
+) -> Callable[Concatenate[Machine, Arguments], Returned]:
+    """Marks code that cannot run without data. A trace calls the namesake in the same file of `trace/standins/`."""
 
-    def zero_engine(self, model: torch.nn.Module, job: Job) -> torch.nn.Module:
-        """Wrap the model in DeepSpeed's engine, which runs the backward pass and the optimizer too."""
+    @wraps(function)
+    def call(machine: Machine, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        return machine.instead_of(function)(machine, *args, **kwargs)
+
+    return call

@@ -11,6 +11,7 @@ from fitcheck.workload import anatomy
 from fitcheck.workload.blueprint import DTYPES
 
 LEARNING_RATE = 1e-5
+"""Any rate allocates alike."""
 Parameters = list[Any]
 """Tensors, or torch's groups of them."""
 
@@ -71,7 +72,8 @@ class CastAdamW(torch.optim.Optimizer):
 class Updater:
     """What turns gradients into new weights: one or two optimizers, and any fp32 master copy."""
 
-    def __init__(self, model: nn.Module, job: Job) -> None:
+    def __init__(self, model: nn.Module, job: Job, on_shards: bool = False) -> None:
+        """With `on_shards` the optimizer is given this rank's part of each distributed tensor."""
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.trainable = list(named.values())
         self.masters: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -81,8 +83,7 @@ class Updater:
                 self.masters.append((parameter, named[name]))
         self.updated = list(named.values())
         self.shards: list[tuple[torch.Tensor, torch.Tensor]] = []
-        if job.parallel == "fsdp2" and job.optimizer.endswith(("8bit", "paged-adamw")):
-            # bitsandbytes knows no DTensor, so it gets each rank's shard, as torchao's 8-bit optimizers do.
+        if on_shards:
             named = {name: nn.Parameter(anatomy.local(parameter).detach()) for name, parameter in named.items()}
             self.shards = list(zip(self.updated, named.values(), strict=True))
         self.optimizers = _optimizers(named, job)
@@ -111,27 +112,10 @@ class Updater:
 
     def state(self) -> Iterator[torch.Tensor]:
         for optimizer in self.optimizers:
-            yield from _state(optimizer)
+            yield from state_of(optimizer)
 
 
-class ZeroUpdater:
-    """DeepSpeed's engine scales, clips and drops the gradients itself, and keeps its own fp32 partitions."""
-
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
-        self.masters: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def zero_grad(self) -> None:
-        """The engine's step has done it."""
-
-    def step(self, *_: object) -> None:
-        self.engine.step()
-
-    def state(self) -> Iterator[torch.Tensor]:
-        return _state(self.engine.basic_optimizer)
-
-
-def _state(optimizer: Any) -> Iterator[torch.Tensor]:
+def state_of(optimizer: Any) -> Iterator[torch.Tensor]:
     for state in optimizer.state.values():
         yield from (anatomy.local(value) for value in state.values() if isinstance(value, torch.Tensor))
 

@@ -1,6 +1,8 @@
 """The Workload: a Job's model, adapters and optimizer, and the loop that steps them."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -8,20 +10,27 @@ import torch
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
-from fitcheck.workload import anatomy, attention, batches, checkpointing, loops, lora, parallel, quantization, zero
+from fitcheck.workload import anatomy, checkpointing, kernels, lora, quantization
 from fitcheck.workload.blueprint import Blueprint
-from fitcheck.workload.head_loss import fuse_head
+from fitcheck.workload.loops.loop import TrainingLoop
 from fitcheck.workload.machine import Machine
-from fitcheck.workload.optimizers import Updater, ZeroUpdater
+from fitcheck.workload.parallel.mode import ParallelMode
+from fitcheck.workload.step import TRAINING_STEPS
 
 
 class Workload:
+    """A `Step` of training."""
+
+    steps_to_settle = TRAINING_STEPS
+
     def __init__(self, model: Model, job: Job, machine: Machine) -> None:
         self.job, self.machine = job, machine
         self.blueprint = Blueprint(model, job)
         self.notes: list[str] = []
-        self.loss = "chunked" if job.loop in ("sft", "dpo") and job.loss == "standard" else job.loss
         self.reference: Any = None
+        self.libraries = kernels.libraries_of(job, machine)
+        self.mode: ParallelMode = _module("parallel", job.parallel_entry.module).Mode(job, machine)
+        self.loop: TrainingLoop = _module("loops", job.loop_entry.module).Loop(self)
 
     def load(self) -> None:
         job, machine = self.job, self.machine
@@ -31,54 +40,59 @@ class Workload:
         if job.grad_checkpoint:
             checkpointing.enable_checkpointing(self.base, job.checkpoint_layers)
         with machine.on_host() if self.blueprint.stays_on_host else nullcontext():
-            self.adapted: Any = self.base if job.no_lora else lora.add_adapters(self.base, job, self.notes)
-            parallel.upcast_before_sharding(self.adapted, self.blueprint)
+            self.adapted = self.base if job.no_lora else self._with_adapters()
+            self.mode.before_distributing(self.adapted, self.blueprint)
         self.adapted.train()
-        self.census = anatomy.census(self.adapted)
+        self.sizes = anatomy.parameter_sizes(self.adapted)
         machine.adopt(self.adapted)
-        if job.loop == "dpo" and job.no_lora:
-            self.reference = parallel.place_reference(self._load_base().eval().requires_grad_(False), job, machine)
-        self.model: Any = parallel.distribute(self.adapted, job, machine)
+        if self.loop.needs_reference:
+            reference = self._load_base().eval().requires_grad_(False)
+            machine.adopt(reference)
+            self.reference = self.mode.distribute_frozen(reference)
+        self.model: Any = self.mode.distribute(self.adapted)
         machine.mark("loaded")
-        self.updater = ZeroUpdater(self.model) if job.zero_stage else Updater(self.model, job)
-        self.loop = loops.LOOPS[job.loop](self)
+        self.updater = self.mode.updater(self.model)
+        self.loop.start()
 
     def step(self) -> None:
         self.machine.mark("step")
-        with attention.sdpa_backend(self.job.sdpa_backend):
+        with ExitStack() as stack:
+            for library in self.libraries:
+                stack.enter_context(library.during_step())
             self.loop.step()
             if self.job.eval_batch_size:
                 self.machine.mark("eval")
                 self.loop.evaluate(self.job.eval_batch_size)
 
-    def host_batch(self, rows: int) -> batches.Batch:
-        return batches.make_batch(self.blueprint, self.base, rows, self.notes)
+    def kept(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for tensor in self.updater.state():
+            yield "optimizer", tensor
+        for _, master in self.updater.masters:
+            yield "optimizer", master
 
     def _refuse_mismatches(self) -> None:
         job, blueprint = self.job, self.blueprint
         _ = blueprint.config
-        zero.refuse_optimizer(job)
-        if self.loss != "standard" and not blueprint.generates_text:
+        if job.computed_loss != "standard" and not blueprint.generates_text:
             raise Unsupported(
                 "TRL's loops and the fused losses are for causal language models. "
                 "Use --loop trainer and --loss standard."
             )
-        if job.loop == "dpo" and self.loss != "chunked":
-            raise Unsupported("DPOTrainer always uses TRL's chunked log-probabilities. Drop --loss.")
         if job.sharded and blueprint.bnb_config is not None and blueprint.bnb_config.load_in_8bit:
             raise Unsupported("int8 weights cannot be sharded. Use --quant nf4, or --parallel ddp.")
 
     def _load_base(self) -> Any:
         model = self.machine.load(self.blueprint)
-        if self.job.liger_kernels:
-            self.machine.apply_liger(model)
-        if self.loss != "standard":
-            gathers_rows = self.loss == "chunked" and self.machine.target.on_gpu
-            fuse_head(model, self.machine.head_loss(self.loss), gathers_rows)
-        if self.job.loop == "dpo":
-            for module in model.modules():
-                if isinstance(module, torch.nn.Dropout):
-                    module.p = 0
+        for library in self.libraries:
+            library.apply(model)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout) and not self.loop.keeps_dropout:
+                module.p = 0
+        return model
+
+    def _with_adapters(self) -> Any:
+        model = lora.add_adapters(self.base, self.job, self.notes, self.loop.keeps_dropout)
+        self.loop.prepare_adapters(model)
         return model
 
     def _freeze(self) -> None:
@@ -91,3 +105,7 @@ class Workload:
             for name, parameter in self.base.named_parameters():
                 if anatomy.in_tower(name):
                     parameter.requires_grad_(False)
+
+
+def _module(family: str, name: str) -> Any:
+    return import_module(f"fitcheck.workload.{family}.{name}")

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from fitcheck.measure import preflight
-from fitcheck.measure.machine import RealMachine
+from fitcheck.measure.real_machine import RealMachine
 from fitcheck.workload.blueprint import Blueprint
 
 JOB = "--device cpu --precision fp32 --seq-len 64 --measure-steps 1"

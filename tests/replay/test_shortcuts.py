@@ -5,7 +5,8 @@ import json
 import pytest
 import tiny
 
-from fitcheck.analysis.estimate.verdict import Margins, judge, layout_doubts
+from fitcheck.analysis.estimate import doubts
+from fitcheck.analysis.estimate.verdict import Margins, judge
 from fitcheck.replay.interpolate import NotCovered, between
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
@@ -66,7 +67,7 @@ def test_a_folded_token_loop_holds_the_same_bytes_and_its_band_covers_the_layout
     model, job = tiny.model("mamba", hidden_size=1024, state_size=16), Job.of(seq_len=96, grad_checkpoint=checkpoint)
     folded, plain = (trace(model, job, AMPERE, fold=fold) for fold in (True, False))
     assert count_live_bytes(folded).peak.peak_allocated == count_live_bytes(plain).peak.peak_allocated
-    judged = judge(folded, AllocConf(), 1 << 40, Margins(0, 0, *layout_doubts(folded, job)))
+    judged = judge(folded, AllocConf(), 1 << 40, Margins(0, 0, *doubts.shares(doubts.of_a_trace(job, folded.facts))))
     assert judged.low_bytes <= replay(plain).peak_reserved <= judged.high_bytes
 
 

@@ -63,7 +63,7 @@ def test_zero(stage, model_states):
     tape = get_tape(MODEL, job, Target("cuda", (8, 0)))
     kinds = by_kind(on_device(tape.live_at(tape.positions("forward")[-1])))  # Between the two batches.
     states = kinds["weight"] + kinds["gradient"] + kinds["optimizer"]
-    assert states / tape.facts["total_params"] == pytest.approx(model_states, rel=0.02)
+    assert states / tape.facts.total_params == pytest.approx(model_states, rel=0.02)
     assert any("DeepSpeed" in line for line in estimate(MODEL, **job.given).assumptions)
 
 

@@ -42,8 +42,10 @@ def costs(tape: Tape, names_of: Names) -> dict[str, Cost]:
     for op in tape.ops:
         for row in rows(op):
             row.calls += round(op.calls)
-            row.forward_flops += round(op.flops * op.calls) * (op.phase == "forward")
-            row.backward_flops += round(op.flops * op.calls) * (op.phase == "backward")
+            if op.phase == "forward":
+                row.forward_flops += round(op.flops * op.calls)
+            elif op.phase == "backward":
+                row.backward_flops += round(op.flops * op.calls)
     return found
 
 
@@ -75,7 +77,12 @@ def module_tree(tape: Tape) -> list[Cost]:
 
 
 def by_operator(tape: Tape) -> list[Cost]:
-    found = costs(tape, lambda item: [item.name] if isinstance(item, Op) else [item.op] * (item.kind == "activation"))
+    def operator(item: Allocation | Op) -> list[str]:
+        if isinstance(item, Op):
+            return [item.name]
+        return [item.op] if item.kind == "activation" else []
+
+    found = costs(tape, operator)
     return sorted(
         found.values(), key=lambda row: (-row.forward_flops - row.backward_flops, -row.saved_mib, -row.temporary_mib)
     )

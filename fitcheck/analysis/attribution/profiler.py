@@ -66,14 +66,14 @@ class Profiler:
 
         if self.subject:
             return tracing.trace_subject(self.subject, job.given.get("batch_size"), target, checkpointed)
-        return tracing.trace_job(self.estimator.model, job, target, checkpointed)
+        return tracing.trace_job(self.estimator.model, self.device.job_to_trace(job), target, checkpointed)
 
     def profile(self) -> tuple[ModelProfile, Tape]:
         settings, target = self.settings, self.device.target(self.job)
         caveats.refuse_what_the_card_cannot_run(self.job, self.device.gpu)
         tape = self.trace(self.job, target)
         if self.subject:
-            self.job = self.job.but(batch_size=tape.facts["batch_size"])
+            self.job = self.job.but(batch_size=tape.facts.batch_size)
         answer = self._estimate(self.job, tape, detail=True)
         result = ModelProfile(
             **dict(answer),

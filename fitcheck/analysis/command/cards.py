@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fitcheck.analysis.estimate import breakdown, verdict
+from fitcheck.analysis.estimate import breakdown, doubts, verdict
 from fitcheck.analysis.estimate.prediction import predict
 from fitcheck.replay.player import replay
 from fitcheck.replay.tape import Allocation, Tape
@@ -18,10 +18,12 @@ from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.estimate import COMPONENTS, Prediction, Share, Verdict
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.release import nearest_modelled
+from fitcheck.spec.techniques.optimizers import ADAM_MOMENTS
+from fitcheck.spec.techniques.parallel import OTHER_STREAMS
 
 _SMALLEST_GROWTH_BYTES = 64 << 10
 """A list of losses grows by one block of 512 bytes a step, and never matters."""
-_ADAM_BYTES = 12
+_ADAM_BYTES = 4 * (1 + ADAM_MOMENTS)
 """A gradient and two moments in fp32, for each parameter of an optimizer that has not stepped."""
 
 
@@ -92,14 +94,15 @@ class Judge:
     def _margins(self, report: Report) -> verdict.Margins:
         if report.context_bytes is not None:  # A real card leaves no doubt.
             return verdict.Margins(report.context_bytes, 0, 0, 0)
-        nccl, nccl_doubt = verdict.nccl_bytes(report.world_size)
-        shares = {
-            "reads_data": any(read.decides_sizes for read in report.reads),
-            "workspaces": bool(report.doubts),
-            "streams": report.world_size > 1,
-        }
-        against = verdict.LAYOUT_DOUBT + sum(verdict.DOUBTS[reason] for reason, applies in shares.items() if applies)
-        in_favour = verdict.LAYOUT_DOUBT + (verdict.DOUBTS["reads_data"] if shares["reads_data"] else 0)
+        nccl, nccl_doubt = doubts.nccl_bytes(report.world_size)
+        found = [doubts.LAYOUT]
+        if any(read.decides_sizes for read in report.reads):
+            found.append(doubts.OTHER_DATA)
+        if report.doubts:
+            found.append(doubts.WORKSPACES)
+        if report.world_size > 1:
+            found.append(OTHER_STREAMS)
+        against, in_favour = doubts.shares(found)
         return verdict.Margins(
             self.gpu.context * MIB + nccl, self.gpu.context_doubt_mib * MIB + nccl_doubt, against, in_favour
         )

@@ -27,21 +27,21 @@ def by_kind(allocations: Iterable[Allocation]) -> Counter[str]:
 
 
 def is_logits(tape: Tape, it: Allocation) -> bool:
-    in_layer = layer_index(tape.facts.get("stack", ""), it.module) is not None
-    return it.kind == "activation" and not in_layer and it.shape[-1:] == (tape.facts.get("vocab_size"),)
+    in_layer = layer_index(tape.facts.stack, it.module) is not None
+    return it.kind == "activation" and not in_layer and it.shape[-1:] == (tape.facts.vocab_size,)
 
 
 def tensor_name(tape: Tape, it: Allocation) -> str:
     """A name that a user would give the tensor."""
     if is_logits(tape, it):
         return "logits"
-    if tape.facts.get("whole_process"):
+    if tape.facts.whole_process:
         return " at ".join(filter(None, [it.op.strip("_"), it.module or it.line])) or it.kind
     if it.op.startswith(("ZeRO", "DDP", "BLAS")):
         return it.op
     module = re.sub(r"^model\.(language_model\.)?|\.(base_layer|default)\b", "", _general(it.module))
     square = it.kind == "activation" and len(it.shape) == 4 and it.shape[-1] == it.shape[-2] > 1
-    if square and it.shape[1] == 1 and "vocab_size" in tape.facts:
+    if square and it.shape[1] == 1 and tape.facts.vocab_size:
         return "attention mask"
     if square and re.search("att(n|ention)|softmax", f"{it.module} {it.op}".lower()):  # Feature maps are square too.
         return "attention scores"
@@ -74,10 +74,12 @@ def shares(live: list[Allocation], name_of: Callable[[Allocation], str], most: i
         sizes[name] += it.nbytes
         counts[name] += 1
     ranked = [Share(name=name, mib=nbytes / MIB, count=counts[name]) for name, nbytes in sizes.most_common()]
-    rest = ranked[most:]
-    return ranked[:most] + [
-        Share(name="the rest", mib=sum(it.mib for it in rest), count=sum(it.count for it in rest))
-    ] * bool(rest)
+    shown, rest = ranked[:most], ranked[most:]
+    if rest:
+        shown.append(
+            Share(name="the rest", mib=sum(share.mib for share in rest), count=sum(share.count for share in rest))
+        )
+    return shown
 
 
 def module_name(it: Allocation) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fitcheck.analysis.estimate.caveats import LONGEST_BATCH
 from fitcheck.analysis.estimate.device import ChosenGpu
 from fitcheck.formula.decoder import Decoder
 from fitcheck.formula.memory import closed_form
@@ -41,20 +42,20 @@ def by_formula(model: Model, job: Job, device: ChosenGpu) -> dict[str, Any]:
     }
     sizes |= {f"peak_{phase}_mib": form.phase_peak(phase) for phase in ("forward", "backward", "optimizer")}
     counts = {"total_params": form.total_params, "trainable_params": form.trainable_params}
+    falls_to_math = form.attention == "sdpa math" and job.sdpa_backend == "auto"
     return {
-        "verdict": Verdict.FITS if high <= capacity else Verdict.OOM if low > capacity else Verdict.TIGHT,
+        "verdict": Verdict.of_band(low, high, capacity),
         "predicted": {name: nbytes / MIB for name, nbytes in sizes.items()}
         | counts
         | {"peak_phase": form.peak.phase, "attention": form.attention},
         "assumptions": [
-            "--seq-len is the longest batch, not the typical one; nothing else uses the card.",
+            LONGEST_BATCH,
             (
                 f"The peak is {form.peak.name}. A formula cannot see fragmentation, so the band is wide: "
                 "--engine trace can."
             ),
         ],
-        "warnings": ["SDPA falls to its math backend here, which is quadratic in length."]
-        * (form.attention == "sdpa math" and job.sdpa_backend == "auto"),
+        "warnings": ["SDPA falls to its math backend here, which is quadratic in length."] if falls_to_math else [],
         "terms": [
             Term(name=part.name, working=part.working, mib=part.nbytes / MIB)
             for part in (*form.resident, *form.peak.parts)

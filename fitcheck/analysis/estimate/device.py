@@ -20,5 +20,11 @@ class ChosenGpu(NamedTuple):
     def calibration(self) -> DeviceCalibration:
         return self.learned or DeviceCalibration()
 
+    def job_to_trace(self, job: Job) -> Job:
+        """Where the cards' size shapes the tape, the job carries what a process can use of each."""
+        if not job.parallel_entry.follows_capacity:
+            return job
+        return job.model_copy(update={"vram_mib": int(self.gpu.capacity_mib - self.gpu.context)})
+
     def target(self, job: Job) -> Target:
         return Target.of(self.gpu, modelled_release(job.torch_version))

@@ -38,9 +38,7 @@ def predict(tape: Tape, judged: Judgement, outside_bytes: float, step_seconds: f
         "process_low_mib": judged.low_bytes,
         "process_high_mib": judged.high_bytes,
         "activation_logits_mib": sum(it.nbytes for it in activations if breakdown.is_logits(tape, it)),
-        "activation_layer_mib": sum(
-            it.nbytes for it in activations if layer_index(facts.get("stack", ""), it.module) is not None
-        ),
+        "activation_layer_mib": sum(it.nbytes for it in activations if layer_index(facts.stack, it.module) is not None),
         "peak_allocated_mib": played.peak.peak_allocated,
         "peak_reserved_mib": judged.reserved_bytes,
         "after_load_allocated_mib": next(span.allocated_at_start for span in played.spans if span.phase == "loaded"),
@@ -56,16 +54,17 @@ def predict(tape: Tape, judged: Judgement, outside_bytes: float, step_seconds: f
     figures: dict[str, Any] = {name: nbytes / MIB for name, nbytes in sizes.items()}
     return Prediction(
         **figures,
-        trainable_params=facts["trainable_params"],
-        total_params=facts["total_params"],
+        trainable_params=facts.trainable_params,
+        total_params=facts.total_params,
         step_seconds=step_seconds,
         peak_phase=played.peak.phase,
-        attention=facts.get("attention"),
+        attention=facts.attention,
+        state_space=facts.state_space,
     )
 
 
 def _host_bytes(tape: Tape, job: Job, paged: int) -> int:
     """For one machine: the larger of what loading and what offloading need, for each of its processes."""
-    streams_in = tape.facts.get("quantizes") or "device_map" in tape.facts or job.zero_stage == 3
-    loading = tape.facts.get("largest_tensor_bytes" if streams_in else "model_bytes", 0)
+    streams_in = tape.facts.loaded_with_device_map or job.parallel_entry.streams_weights_in
+    loading = tape.facts.largest_tensor_bytes if streams_in else tape.facts.model_bytes
     return int(min(job.data_parallel, job.gpus_per_node) * max(loading, breakdown.stream_peak(tape, HOST) + paged))

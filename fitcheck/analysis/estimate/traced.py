@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from fitcheck.analysis.estimate import breakdown, caveats, verdict
+from fitcheck.analysis.estimate import breakdown, caveats, doubts, verdict
 from fitcheck.analysis.estimate.device import ChosenGpu
 from fitcheck.analysis.estimate.prediction import predict_job
 from fitcheck.analysis.estimate.step_time import step_seconds
@@ -23,12 +23,11 @@ if TYPE_CHECKING:
 
 
 def by_trace(estimator: "Estimator", job: Job, device: ChosenGpu, detail: bool) -> dict[str, Any]:
-    if job.parallel == "device-map":  # The placement depends on the cards' size.
-        job = job.model_copy(update={"vram_mib": int(device.gpu.capacity_mib - device.gpu.context)})
+    job = device.job_to_trace(job)
     settings = {"use_cache": estimator.use_cache, "interpolate": estimator.interpolate, "serving": estimator.serving}
     target = device.target(job)
     tape = get_tape(estimator.model, job, target, **settings)
-    reads_routing = tape.facts.get("reads_routing") and "device_map" not in tape.facts
+    reads_routing = tape.facts.reads_routing and tape.facts.device_map is None
     skewed = get_tape(estimator.model, job, target, skewed=True, **settings) if reads_routing else None
     return from_tape(tape, job, device, detail, skewed)
 
@@ -44,7 +43,7 @@ def from_tape(
     gpu, calibration = device.gpu, device.calibration
     margins = _margins(tape, job, device)
     conf = AllocConf.parse(job.alloc_conf, device.target(job).torch_version)
-    tapes = split_by_card(tape, tape.facts["device_map"]) if "device_map" in tape.facts else {0: tape}
+    tapes = split_by_card(tape, tape.facts.device_map) if tape.facts.device_map else {0: tape}
     judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
     card = max(judged, key=lambda card: (judged[card].verdict.severity, judged[card].reserved_bytes))
     tape, worst = tapes[card], judged[card]
@@ -53,9 +52,11 @@ def from_tape(
     figures: dict[str, Any] = {
         "verdict": worst.verdict,
         "predicted": predicted,
-        "assumptions": caveats.assumptions(job, gpu, tape.facts, context_known)
-        + tape.assumptions
-        + caveats.paged_note(predicted.paged_mib * MIB),
+        "assumptions": [
+            *caveats.assumptions(job, gpu, tape.facts, context_known),
+            *tape.assumptions,
+            *caveats.paged_note(predicted.paged_mib * MIB),
+        ],
         "warnings": tape.warnings + _pressure(worst, predicted, gpu.capacity_mib),
     }
     if len(judged) > 1:
@@ -86,9 +87,11 @@ def _margins(tape: Tape, job: Job, device: ChosenGpu) -> verdict.Margins:
     gpu, calibration = device.gpu, device.calibration
     if calibration.context_mib is not None:
         gpu = gpu.model_copy(update={"context_mib": calibration.context_mib, "context_range_mib": None})
-    fit = calibration.kernels.get(kernel_key(tape.facts.get("attention"), job)) or KernelFit()
-    nccl, nccl_doubt = verdict.nccl_bytes(job.data_parallel)
-    against, in_favour = verdict.layout_doubts(tape, job, None if fit.band_pct is None else fit.band_pct / 100)
+    fit = calibration.kernels.get(kernel_key(tape.facts.attention, job)) or KernelFit()
+    nccl, nccl_doubt = doubts.nccl_bytes(job.data_parallel)
+    against, in_favour = doubts.shares(
+        doubts.of_a_trace(job, tape.facts, None if fit.band_pct is None else fit.band_pct / 100)
+    )
     return verdict.Margins(
         gpu.context * MIB + nccl,
         gpu.context_doubt_mib * MIB + nccl_doubt,

@@ -6,27 +6,7 @@ from typing import NamedTuple
 from fitcheck.replay.player import Replay, replay
 from fitcheck.replay.tape import Tape
 from fitcheck.spec.alloc_conf import AllocConf, Ties
-from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import Verdict
-from fitcheck.spec.gpu import NCCL_MIB
-from fitcheck.spec.job import Job
-
-# How far a real run may lie from the replay, as shares of the reserved memory that is not weights. They set the
-# band's width and never move a prediction. docs/accuracy.md gives their grounds.
-LAYOUT_DOUBT = 0.02
-LOADING_DOUBT = 0.06
-"""Upwards only: a real load quantizes with more tensors in flight than the one at a time that is modelled."""
-DOUBTS = {
-    # The worst that the CUDA twin shows, rounded up.
-    "folded_scan": 0.06,
-    "fsdp": 0.05,
-    "zero": 0.08,
-    # What no twin can show, so these are judgement: other data, kernels that have not run, and what only a card tells.
-    "reads_data": 0.05,
-    "unmeasured": 0.15,
-    "workspaces": 0.10,
-    "streams": 0.05,
-}
 
 
 class Margins(NamedTuple):
@@ -47,25 +27,6 @@ class Judgement(NamedTuple):
     reserved_bytes: float
     low_bytes: float
     high_bytes: float
-
-
-def layout_doubts(tape: Tape, job: Job, calibrated: float | None = None) -> tuple[float, float]:
-    """How far above the replay a run may lie, and how far below.
-
-    A calibration replaces the doubt about the layout, but not that about data or other kernels.
-    """
-    applies = tape.facts | {"fsdp": job.fsdp, "zero": job.zero_stage}
-    both_ways = sum(share for reason, share in DOUBTS.items() if applies.get(reason))
-    above = LAYOUT_DOUBT + LOADING_DOUBT * bool(applies.get("quantizes")) if calibrated is None else calibrated
-    # On a card, FSDP and ZeRO keep a block until another stream is done with it. FSDP2 avoids that.
-    waiting = DOUBTS["streams"] if job.parallel == "fsdp" or job.zero_stage else 0
-    return max(LAYOUT_DOUBT, above) + both_ways + waiting, LAYOUT_DOUBT + both_ways
-
-
-def nccl_bytes(ranks: int) -> tuple[float, float]:
-    """The middle of the range, and its half-width."""
-    low, high = NCCL_MIB if ranks > 1 else (0, 0)
-    return (high + low) / 2 * MIB, (high - low) / 2 * MIB
 
 
 def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, worse: Tape | None = None) -> Judgement:

@@ -42,8 +42,8 @@ def measure_job(request: Request, settings: MeasureSettings, warn: Callable[[str
     from fitcheck.measure import null, preflight, runner
 
     gpu = probe.gpu()
+    caveats.refuse_what_the_card_cannot_run(job, gpu)
     if gpu:
-        caveats.refuse_what_the_card_cannot_run(job, gpu)
         notes += caveats.warnings(request.model, job, gpu)
     elif job.precision != "fp32":
         notes.append(f"Many CPUs only emulate {job.precision}, so this may take minutes; --precision fp32 is faster.")

@@ -1,20 +1,18 @@
-"""Fused attention: the backend that torch would choose, and what each one allocates."""
+"""Fused attention: what each of SDPA's backends allocates."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fitcheck.replay.allocator import round_up
-from fitcheck.sources.places import torch_release
-from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.target import Target
-from fitcheck.trace.kernels.chips import ceil_div
+from fitcheck.spec.techniques import sdpa_choice
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import composite
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.anatomy import dtype_name
+from fitcheck.workload.patches import swap
 
 aten = torch.ops.aten
 _ENABLED = {
@@ -25,88 +23,28 @@ _ENABLED = {
 }
 
 
-def obstacle(
-    backend: str,
-    target: Target,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    gqa: bool,
-) -> str | None:
-    """Why a backend cannot take these inputs, or None if it can."""
-    if backend == "math":
-        return None
-    if query.ndim != 4 or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
-        return "the inputs are not laid out as batch, head, token, feature"
-    release = target.torch_version if target.on_gpu else torch_release()  # On the CPU, the real kernel is called.
-    broadcasts = gqa or (key.shape[1] == 1 and release >= (2, 14))
-    if len(query) != len(key) or (query.shape[1] != key.shape[1] and not broadcasts):
-        return "it does not broadcast over heads or the batch"
-    half, size, value_size = query.dtype != torch.float32, query.shape[-1], value.shape[-1]
-    ampere = target.capability >= (8, 0)
-    if not target.on_gpu:
-        learns_mask = mask is not None and mask.requires_grad
-        return "the CPU kernel cannot" if backend != "flash" or dropout or size != value_size or learns_mask else None
-    if backend == "efficient":
-        alignment = 8 if half and target.capability >= (7, 0) else 4 if ampere else 1
-        obstacles = {
-            "it has no grouped-query attention": query.shape[1] != key.shape[1] and not target.efficient_gqa,
-            "it needs Ampere for bf16": query.dtype == torch.bfloat16 and not ampere,
-            f"it needs a head size divisible by {alignment}": size % alignment or value_size % alignment,
-        }
-    else:
-        obstacles = {"it needs Ampere or newer": not ampere, "it needs 16-bit inputs": not half}
-    if backend == "flash":
-        short_of_shared_memory = target.capability in ((8, 6), (8, 9), (12, 0)) and query.requires_grad
-        obstacles |= {
-            "it takes no mask": mask is not None,
-            "it needs equal head sizes, up to 256": size != value_size or size > 256,
-            "this card cannot train that head size": short_of_shared_memory
-            and size > 192
-            and (size <= 224 or dropout > 0),
-        }
-    if backend == "cudnn":
-        decodes = query.shape[2] == 1
-        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
-        obstacles |= {
-            "it is NVIDIA's": target.kind == "rocm",
-            "it needs head sizes divisible by 8": size % 8 or value_size % 8,
-            "it has no kernel for heads that wide": not _cudnn_takes(target, size, value_size, trains),
-            "it needs dropout in sixteenths": release >= (2, 10) and (16 * dropout) % 1,
-            "it does not decode with dropout": decodes and dropout > 0,
-            "it does not decode on this card": decodes and release >= (2, 14) and target.capability[0] == 10,
-            "it cannot learn a mask": mask is not None and mask.requires_grad,
-            "it needs more than one token": key.shape[2] == 1,
-        }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
-
-
-def _cudnn_takes(target: Target, size: int, value_size: int, trains: bool) -> bool:
-    """Heads wider than 128 need Hopper or the B200, and then the sizes on offer depend on the release."""
-    widest, generation = max(size, value_size), target.capability[0]
-    if widest <= 128:
-        return True
-    if widest > 256 or generation not in (9, 10):
-        return False
-    if target.torch_version >= (2, 14):
-        return not trains or (size, value_size) in ((192, 128), (256, 256))
-    return generation == 9 or (size, value_size) == (192, 128)
-
-
-def choose_backend(target: Target, *inputs: Any) -> tuple[str, dict[str, str]]:
-    """The first enabled backend that can run, and why the earlier ones could not. Hopper and B200 try cuDNN first."""
-    prefers_cudnn = target.prefers_cudnn
-    order = ("cudnn", "flash", "efficient", "math") if prefers_cudnn else ("flash", "efficient", "math", "cudnn")
-    reasons: dict[str, str] = {}
-    for backend in (backend for backend in order if _ENABLED[backend]()):
-        reason = obstacle(backend, target, *inputs)
-        if reason is None:
-            return backend, reasons
-        reasons[backend] = reason
-    backend, reason = next(iter(reasons.items()))
-    raise Unsupported(f"SDPA's {backend} backend cannot run this job: {reason}. Use --sdpa-backend auto.")
+def choose_backend(
+    target: Target, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, gqa: bool
+) -> tuple[str, dict[str, sdpa_choice.Obstacle]]:
+    inputs = (query, key, value)
+    call = sdpa_choice.AttentionCall(
+        dtype=dtype_name(query.dtype),
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        head_size=query.shape[-1],
+        value_size=value.shape[-1],
+        queries=query.shape[-2],
+        keys=key.shape[-2],
+        masked=mask is not None,
+        learns_mask=mask is not None and mask.requires_grad,
+        dropout=dropout,
+        enable_gqa=gqa,
+        query_needs_grad=query.requires_grad,
+        trains=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
+        same_batch=len(query) == len(key),
+        usual_layout=query.ndim == 4 and all(tensor.stride(-1) == 1 for tensor in inputs),
+    )
+    return sdpa_choice.choose_backend(target, call, [name for name, enabled in _ENABLED.items() if enabled()])
 
 
 def _tokens_first(like: Tensor, width: int | None = None) -> Tensor:
@@ -257,8 +195,9 @@ def sdpa(
         attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -torch.inf))
     if backend == "math":
         if reasons and recorder.target.on_gpu and query.shape[-2] > 1:
-            why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-            fix = " Repeating K and V avoids it (--sdpa-backend efficient)." if "grouped" in why else ""
+            why = "; ".join(f"{name}: {obstacle.reason}" for name, obstacle in reasons.items())
+            curable = any(obstacle.cured_by_repeating_keys for obstacle in reasons.values())
+            fix = " Repeating K and V avoids it (--sdpa-backend efficient)." if curable else ""
             recorder.ledger.warnings.append(
                 f"SDPA falls to its math backend here, which is quadratic in length ({why}).{fix}"
             )
@@ -278,39 +217,3 @@ def sdpa(
         padded = [torch.nn.functional.pad(it, (0, 8 - size % 8)) for it in (query, key, value)]
         return FusedAttention.apply(recorder, kernel, *padded, None)[..., :size]
     return FusedAttention.apply(recorder, kernel, query, key, value, attn_mask)
-
-
-@contextmanager
-def flash_attention_2(recorder: Recorder, model_modules: list[Any]) -> Iterator[None]:
-    """transformers finds FlashAttention-2 installed. It has the shapes of SDPA's flash kernel."""
-    from transformers import PreTrainedModel
-    from transformers.integrations import flash_attention
-
-    check = PreTrainedModel._check_and_adjust_attn_implementation
-
-    def accept(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if attn_implementation != "flash_attention_2":
-            return str(check(model, attn_implementation, *args, **kwargs))
-        if not (model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)):
-            raise Unsupported(f"{type(model).__name__} does not support FlashAttention-2. Use --attn-impl sdpa.")
-        return attn_implementation
-
-    def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: object, **settings: Any) -> Tensor:
-        inputs = [tensor.to(settings.get("target_dtype") or tensor.dtype) for tensor in (query, key, value)]
-        if inputs[0].dtype == torch.float32:
-            raise Unsupported("FlashAttention-2 needs 16-bit inputs. Add --autocast bf16, or change --precision.")
-        if query.shape[-1] > 256:
-            raise Unsupported("FlashAttention-2 takes head sizes up to 256. Use --attn-impl sdpa.")
-        if mask is not None:  # Padding is gathered out before the kernel, and scattered back in after it.
-            inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
-        heads_first = [tensor.transpose(1, 2) for tensor in inputs]
-        kernel = Kernel("flash", settings.get("is_causal", True))
-        output = FusedAttention.apply(recorder, kernel, *heads_first, None).transpose(1, 2)
-        return output if mask is None else output.clone()
-
-    with ExitStack() as stack:
-        stack.enter_context(swap(PreTrainedModel, "_check_and_adjust_attn_implementation", accept))
-        for module in (flash_attention, *model_modules):
-            if hasattr(module, "_flash_attention_forward"):
-                stack.enter_context(swap(module, "_flash_attention_forward", forward))
-        yield

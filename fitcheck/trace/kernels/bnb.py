@@ -1,16 +1,18 @@
 """bitsandbytes' CUDA kernels, in the order in which they allocate."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fitcheck.replay.tape import PAGED
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.trace.recorder import Recorder
-from fitcheck.trace.rules import body
-from fitcheck.workload.libraries import swap
+from fitcheck.trace.rules import body, check_namespace
+from fitcheck.workload.patches import current, patch_all, swap
 
 _ALWAYS_FUSED_ROWS = 4
 OUTLIER_SHARE = 0.01
@@ -18,7 +20,7 @@ OUTLIER_SHARE = 0.01
 
 
 def _scales(values: Tensor, blocksize: int) -> Tensor:
-    return values.new_empty(-(-values.numel() // blocksize), dtype=torch.float32)
+    return values.new_empty(ceil_div(values.numel(), blocksize), dtype=torch.float32)
 
 
 @body("bitsandbytes.quantize_4bit", cpu=True)
@@ -73,7 +75,7 @@ def quantize_rows(recorder: Recorder, rows: Tensor, threshold: float = 0.0) -> A
         if not threshold:
             return packed, scales, None
         recorder.ledger.assumptions.append(f"{OUTLIER_SHARE:.0%} of the columns of int8's inputs are outliers.")
-        recorder.ledger.facts["reads_data"] = True
+        recorder.ledger.facts.reads_data = True
         outliers = rows.abs() >= threshold
         return packed, scales, outliers.new_empty(int(rows.shape[-1] * OUTLIER_SHARE) + 1, dtype=torch.long)
 
@@ -126,28 +128,28 @@ def optimizer_update(
 @contextmanager
 def without_a_driver(recorder: Recorder) -> Iterator[None]:
     """Paged state is CUDA managed memory, which lies outside torch's allocator."""
-    try:
-        from bitsandbytes import functional
-        from bitsandbytes.nn import Params4bit
-    except ImportError:
+    if "bitsandbytes" not in sys.modules:  # It is not installed.
         yield
         return
+    check_namespace("bitsandbytes")
 
     def get_paged(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         with swap(recorder.ledger, "stream", PAGED):
             return torch.empty(shape, dtype=dtype, device=device)
 
-    copy = Params4bit.__deepcopy__
+    copy = current("bitsandbytes.nn.Params4bit.__deepcopy__")
 
     def copy_on_meta(weight: Tensor, memo: dict[int, Any]) -> Tensor:
         with weight.device:  # It starts from an empty tensor on the default device.
             return copy(weight, memo)
 
-    with ExitStack() as stack:
-        stack.enter_context(swap(Params4bit, "__deepcopy__", copy_on_meta))
-        stack.enter_context(swap(functional, "get_paged", get_paged))
-        stack.enter_context(swap(functional, "name2qmap", {}))  # Its cache must not be left holding meta tensors.
-        stack.enter_context(swap(functional.GlobalPageManager, "_instance", None))
-        for name in ("fill", "is_on_gpu"):
-            stack.enter_context(swap(functional, name, lambda *_, **__: True))
+    replacements = {
+        "bitsandbytes.nn.Params4bit.__deepcopy__": copy_on_meta,
+        "bitsandbytes.functional.get_paged": get_paged,
+        "bitsandbytes.functional.name2qmap": {},  # Its cache must not be left holding meta tensors.
+        "bitsandbytes.functional.GlobalPageManager._instance": None,
+        "bitsandbytes.functional.fill": lambda *_, **__: True,
+        "bitsandbytes.functional.is_on_gpu": lambda *_, **__: True,
+    }
+    with patch_all(replacements):
         yield

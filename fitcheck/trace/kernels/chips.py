@@ -28,7 +28,3 @@ _CHIPS = {
 
 def chip_of(target: Target) -> Chip:
     return _CHIPS.get(target.capability, _A100)
-
-
-def ceil_div(count: int, each: int) -> int:
-    return (count + each - 1) // each

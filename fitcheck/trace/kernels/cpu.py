@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fitcheck.replay.allocator import round_up
+from fitcheck.trace.fused import Fused
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import composite, scratch
-from fitcheck.trace.standins.fused import Fused
 
 
 @scratch("aten.add", "aten.sub", "aten.mul", "aten.div", "aten.addcdiv_", gpu=False, cpu=True)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitcheck.sources.places import torch_release
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import body, composite, scratch
 
@@ -78,7 +77,7 @@ def masked_scatter_backward(recorder: Recorder, grad: Tensor, _: Tensor, shape: 
 @body("aten._safe_softmax", cpu=True)
 def safe_softmax(recorder: Recorder, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A softmax, a mask of the rows that are all -inf, and those rows zeroed: before torch 2.14, in a second result."""
-    release = recorder.target.torch_version if recorder.target.on_gpu else torch_release()
+    release = recorder.target.torch_version
     with recorder:
         weights = torch.softmax(scores, dim, dtype)
         masked = scores.isneginf()

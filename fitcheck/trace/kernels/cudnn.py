@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from fitcheck.trace.fused import Fused
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import body, composite
-from fitcheck.trace.standins.fused import Fused
 
 
 def _note_workspaces(recorder: Recorder) -> None:
     recorder.ledger.assumptions.append(
         "cuDNN chooses its own workspaces, which a trace cannot know: the band is wider."
     )
-    recorder.ledger.facts["unmeasured"] = True
+    recorder.ledger.facts.unmeasured = True
 
 
 def _layout(inputs: Tensor, weight: Tensor) -> torch.memory_format:

@@ -17,14 +17,14 @@ def _value(recorder: Recorder, tensor: Tensor, assumed: bool = False) -> Tensor:
     """The real value, else zeros, or all true where `assumed` says that this is the larger case."""
     value = recorder.values.of(tensor)
     if value is not None:
-        if recorder.ledger.facts.get("routes") and recorder.scopes.stack and tensor.ndim:
-            recorder.ledger.facts["reads_routing"] = True
+        if recorder.ledger.facts.routes and recorder.scopes.stack and tensor.ndim:
+            recorder.ledger.facts.reads_routing = True
         return value
     if recorder.scopes.stack:
         taken = "to select everything" if assumed else "as zero or false"
         where = without_indices(recorder.scopes.stack[-1]) or "the model"
         recorder.ledger.assumptions.append(f"{where} reads data that a trace lacks; it is taken {taken}.")
-        recorder.ledger.facts["reads_data"] = True
+        recorder.ledger.facts.reads_data = True
     return torch.full((), assumed, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
@@ -109,5 +109,5 @@ def route(recorder: Recorder, scores: Tensor, k: int, dim: int = -1, *rest: Any)
     if indices.numel() <= 64 * recorder.values.most_integers:
         chosen = torch.arange(indices.numel(), device="cpu") % (k if recorder.skewed_routing else scores.shape[dim])
         recorder.values.give(indices, chosen.view(indices.movedim(dim, -1).shape).movedim(-1, dim))
-        recorder.ledger.facts["routes"] = True
+        recorder.ledger.facts.routes = True
     return values, indices

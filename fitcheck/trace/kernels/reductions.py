@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fitcheck.trace.kernels.chips import Chip, ceil_div, chip_of
+from fitcheck.spec.arithmetic import ceil_div
+from fitcheck.trace.kernels.chips import Chip, chip_of
 from fitcheck.trace.recorder import Recorder
 from fitcheck.trace.rules import body
 

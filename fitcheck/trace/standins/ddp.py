@@ -8,19 +8,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fitcheck.trace.ledger import Entry, Ledger
+from fitcheck.trace.meta_machine import MetaMachine
 
 _BUCKET_LIMITS = [1 << 20, 25 << 20]
 """In bytes: the first bucket, and all the others."""
+# From DistributedDataParallel's broadcast_bucket_size, and c10d's broadcast_coalesced.
 _BROADCAST_LIMIT = 250 << 20
 _BROADCASTS_IN_FLIGHT = 2
 
 
-def replicate(model: nn.Module, ledger: Ledger, finds_unused: bool) -> nn.Module:
+def replicate(machine: MetaMachine, model: nn.Module, finds_unused: bool) -> nn.Module:
     """A second copy of every gradient, in buckets.
 
     A search for unused parameters fixes them from the start. Without it there is one bucket at first, and from the
     second step on there are buckets in the order of the backward pass.
     """
+    ledger = machine.ledger
+    machine.second_step_is_typical = False
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buckets: list[Entry] = []
     settled = finds_unused

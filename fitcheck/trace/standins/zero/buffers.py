@@ -1,6 +1,6 @@
 """ZeRO's buffers. Each is a meta tensor, so it is on the tape for as long as something refers to it."""
 
-import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from fitcheck.replay.tape import HOST
 from fitcheck.trace.ledger import Ledger
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import swap
 
 
 class Buffers:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, streams: Iterator[int]) -> None:
         self.ledger = ledger
-        self._streams = itertools.count(1)
+        self._streams = streams
 
     def new(self, count: int, dtype: torch.dtype, name: str, kind: str, on_host: bool = False) -> Tensor:
         with self.on(HOST if on_host else self.ledger.stream):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fitcheck.trace.standins.zero.fetching import Fetcher, Unit
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import patch
 
 _FETCHED_WHOLE = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
 """DeepSpeed's default leaf modules: ranks route differently, and must still gather in the same order."""
@@ -41,7 +41,7 @@ def install(model: nn.Module, fetcher: Fetcher) -> None:
 
 def linear_that_saves_the_parameter() -> AbstractContextManager[None]:
     """torch's linear saves a transposed view, which would keep every gathered weight alive. DeepSpeed replaces it."""
-    return swap(nn.functional, "linear", lambda input, weight, bias=None: _Linear.apply(input, weight, bias))
+    return patch("torch.nn.functional.linear", lambda input, weight, bias=None: _Linear.apply(input, weight, bias))
 
 
 def _hook_tree(module: nn.Module, fetcher: Fetcher, running: list[Unit], hooked: set[nn.Module]) -> None:

@@ -1,6 +1,8 @@
 """The Machine that a Workload runs on while it is traced."""
 
+import itertools
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,27 +12,27 @@ from torch import nn
 from fitcheck.replay.tape import HOST, Fold
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
-from fitcheck.trace import device_map, folding, loading, offload, packed
+from fitcheck.trace import folding, loading, lookup, packed
 from fitcheck.trace.recorder import Recorder
-from fitcheck.trace.standins import ddp, liger, losses, zero
 from fitcheck.workload import anatomy, quantization
 from fitcheck.workload.blueprint import Blueprint
-from fitcheck.workload.head_loss import trl_chunked_loss
-from fitcheck.workload.libraries import swap
-from fitcheck.workload.machine import HeadLoss
+from fitcheck.workload.patches import swap
 
 
 class MetaMachine:
     device = torch.device("meta")
 
-    def __init__(self, recorder: Recorder, job: Job, may_fold: bool) -> None:
+    def __init__(self, recorder: Recorder, job: Job, takes_shortcuts: bool = False, may_fold: bool = False) -> None:
         self.recorder, self.ledger, self.target = recorder, recorder.ledger, recorder.target
-        self.job, self.may_fold = job, may_fold
+        self.job, self.takes_shortcuts, self.may_fold = job, takes_shortcuts, may_fold
         self.fold: Fold | None = None
+        self.second_step_is_typical = True
+        """A stand-in clears this if it does something in the second step that it never does again."""
+        self.before_mark: Callable[[str], None] | None = None
         self._trainable: list[weakref.ref[nn.Parameter]] = []
         """Weak, since FSDP replaces the parameters and the old ones must be freed."""
-        self._offloads = job.fsdp and job.offload == "all"
-        self._zero_buffers = zero.Buffers(self.ledger)
+        self.side_streams = itertools.count(1)
+        """Numbers for the streams that stand-ins open."""
 
     def load(self, blueprint: Blueprint) -> nn.Module:
         ledger, bnb = self.ledger, blueprint.bnb_config
@@ -39,13 +41,13 @@ class MetaMachine:
         form = self._packed_format(blueprint)
         final_bytes = loading.final_bytes(model, four_bit=bnb is not None and bnb.load_in_4bit)
         self._describe(model, blueprint, final_bytes)
-        self.fold = folding.plan_fold(model, margin=2 if self.job.fsdp else 1) if self.may_fold else None
+        self.fold = folding.plan_fold(model, self.job.parallel_entry.unlike_layers) if self.may_fold else None
         if self.fold:
             folding.cut(model, self.fold)
         self.adopt(model)
-        spread = self.job.parallel == "device-map" and self.job.num_gpus > 1
-        if spread:
-            device_map.place(model, blueprint, ledger)
+        for before_load in lookup.hooks(self.job, "before_load"):
+            before_load(self, model, blueprint)
+        spread = ledger.facts.device_map is not None
         if form:
             packed.pack(model, form, ledger)
         if bnb is not None or (spread and not form):
@@ -72,21 +74,17 @@ class MetaMachine:
                     self.ledger.label(tensor, "lora" if adapter else "weight", name)
         self._trainable = [weakref.ref(it) for it in model.parameters() if it.requires_grad] or self._trainable
 
+    def gradients(self) -> list[torch.Tensor]:
+        parameters = (reference() for reference in self._trainable)
+        return [parameter.grad for parameter in parameters if parameter is not None and parameter.grad is not None]
+
     def mark(self, label: str) -> None:
         if self.ledger.phase == "backward":
-            for parameter in (reference() for reference in self._trainable):
-                if parameter is not None and parameter.grad is not None:
-                    self.ledger.label(parameter.grad, "gradient")
-                    if self._offloads and label == "optimizer":  # FSDP keeps it on the card until now.
-                        offload.move_to_host(parameter.grad, self.ledger)
+            for gradient in self.gradients():
+                self.ledger.label(gradient, "gradient")
+        if self.before_mark:
+            self.before_mark(label)
         self.ledger.mark(label)
-        if self._offloads:
-            self.ledger.stream = HOST if label == "optimizer" else 0
-
-    def offload_parameters(self, model: nn.Module) -> None:
-        """FSDP's offload: shards, their gradients and the optimizer live on the host."""
-        for parameter in model.parameters() if self._offloads else ():
-            offload.keep_on_host(parameter, self.ledger)
 
     def empty_cache(self) -> None:
         self.ledger.mark("empty_cache")
@@ -95,19 +93,8 @@ class MetaMachine:
         with swap(self.ledger, "stream", HOST):
             return tensor.detach().clone()
 
-    def head_loss(self, name: str) -> HeadLoss:
-        if name == "chunked" and not self.target.on_gpu:
-            return trl_chunked_loss  # Without Triton it is plain PyTorch, and can be traced.
-        return losses.head_loss(self.recorder, name)
-
-    def apply_liger(self, model: nn.Module) -> None:
-        liger.apply(self.recorder, model)
-
-    def replicate(self, model: nn.Module, finds_unused: bool) -> nn.Module:
-        return ddp.replicate(model, self.ledger, finds_unused)
-
-    def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
-        return zero.initialize(model, job, self._zero_buffers)
+    def instead_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lookup.namesake(function)
 
     def _packed_format(self, blueprint: Blueprint) -> packed.Format | None:
         """How the checkpoint's weights stay packed on the GPU, if they do and bitsandbytes is not what packs them."""
@@ -127,22 +114,20 @@ class MetaMachine:
                 "Add --dequantize."
             )
         self.ledger.assumptions.append(f"Weights stay packed as {form.name}; each matmul briefly holds a 16-bit copy.")
-        self.ledger.facts["unmeasured"] = True
+        self.ledger.facts.unmeasured = True
         return form
 
     def _describe(self, model: Any, blueprint: Blueprint, final_bytes: int) -> None:
         """What only the whole model can tell."""
         stack = anatomy.layer_stack(model)
-        self.ledger.facts |= {
-            "stack": stack[0] if stack else "",
-            "layers": len(stack[1]) if stack else 0,
-            "vocab_size": getattr(model.config.get_text_config(), "vocab_size", None),
-            "model_bytes": final_bytes,
-            "largest_tensor_bytes": max(parameter.nbytes for parameter in model.parameters()),
-            "attn_impl": model.config.get_text_config()._attn_implementation,
-            "task": blueprint.task,
-            "quantizes": blueprint.bnb_config is not None,
-        }
+        facts, text_config = self.ledger.facts, model.config.get_text_config()
+        if stack:
+            facts.stack, facts.layers = stack[0], len(stack[1])
+        facts.vocab_size = getattr(text_config, "vocab_size", None)
+        facts.model_bytes = final_bytes
+        facts.largest_tensor_bytes = max(parameter.nbytes for parameter in model.parameters())
+        facts.attention = text_config._attn_implementation
+        facts.quantizes = blueprint.bnb_config is not None
         experts = sum(
             weight.nbytes for _, weight in anatomy.expert_weights(model) if not quantization.is_packed(weight)
         )

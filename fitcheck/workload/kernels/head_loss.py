@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import CausalLMOutput
 
-from fitcheck.workload.machine import HeadLoss
+HeadLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""From hidden states, the head's weight and targets, to losses whose sum is the batch's."""
 
 
-def fuse_head(model: Any, head_loss: HeadLoss, gathers_rows: bool) -> None:
+def fuse_head(model: Any, head_loss: HeadLoss, gathers_rows: bool = False) -> None:
     """With labels, the model's output then has the loss, and in place of the logits each row's log-probability.
 
     `gathers_rows` copies the labelled positions out first, as TRL does on a GPU.
@@ -34,13 +35,3 @@ def fuse_head(model: Any, head_loss: HeadLoss, gathers_rows: bool) -> None:
         return CausalLMOutput(loss=losses.sum() / targets.numel(), logits=by_row)
 
     model.forward = forward
-
-
-def trl_chunked_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """TRL's own function, called as its trainers call it."""
-    from trl.kernels import ChunkedLogProbFunction
-    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
-
-    outputs = ("log_probs", "entropy", "is_top1")
-    settings = (1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, outputs, None, None)
-    return -ChunkedLogProbFunction.apply(hidden, weight, None, targets, *settings)[0]

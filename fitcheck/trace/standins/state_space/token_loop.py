@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from fitcheck.replay.allocator import MIN_BLOCK, round_up
+from fitcheck.trace.fused import raw
 from fitcheck.trace.ledger import Ledger
-from fitcheck.trace.standins.fused import raw
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import ANY_MODEL, patch
 
 _BEFORE, _AFTER = 3, 3
+"""The iterations that really run. The first two and the last allocate unlike the rest."""
 _SHORTEST_FOLDED = 32
+"""A shorter loop is traced whole in no time."""
 
 
 class _Keep(torch.autograd.Function):
@@ -54,7 +56,7 @@ def run_folded(ledger: Ledger, scan: Callable[..., Any], *args: Any, **kwargs: A
         if len(indices) < _SHORTEST_FOLDED:
             yield from indices
             return
-        ledger.facts["folded_scan"] = True
+        ledger.facts.folded_scan = True
         yield from indices[: _BEFORE - 1]
         start = len(ledger.events)
         yield indices[_BEFORE - 1]
@@ -77,5 +79,5 @@ def run_folded(ledger: Ledger, scan: Callable[..., Any], *args: Any, **kwargs: A
         filler = outputs[-1].detach().unsqueeze(dim).movedim(dim, 0).expand(skipped, *outputs[-1].shape).movedim(0, dim)
         return _Join.apply(torch.cat([filler, *(output.unsqueeze(dim) for output in outputs)], dim), held[1])
 
-    with swap(sys.modules[scan.__module__], "range", folded_range), swap(torch, "stack", stack_all):
+    with patch(f"{ANY_MODEL}.range", folded_range, sys.modules[scan.__module__]), patch("torch.stack", stack_all):
         return scan(*args, **kwargs)

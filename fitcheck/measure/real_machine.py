@@ -3,22 +3,20 @@
 import copy
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from fitcheck.measure import zero
 from fitcheck.measure.probes import Probe, Reading
 from fitcheck.sources.places import torch_release
 from fitcheck.spec.errors import FitcheckError, Unsupported, first_line
-from fitcheck.spec.job import Job
 from fitcheck.spec.target import CPU, Target
-from fitcheck.workload import anatomy
+from fitcheck.workload import anatomy, kernels
 from fitcheck.workload.blueprint import Blueprint
-from fitcheck.workload.head_loss import trl_chunked_loss
-from fitcheck.workload.machine import HeadLoss
 
 
 class RealMachine:
@@ -46,7 +44,7 @@ class RealMachine:
             with tempfile.TemporaryDirectory() as folder:
                 blueprint.build().save_pretrained(folder)
                 return self._pretrained(blueprint, folder)
-        return self._pretrained(blueprint, blueprint.model.location)
+        return self._pretrained(blueprint, blueprint.model.location, **blueprint.model.hub_options)
 
     def _random(self, blueprint: Blueprint) -> nn.Module:
         from transformers import initialization
@@ -59,22 +57,21 @@ class RealMachine:
         model.initialize_weights()
         return model
 
-    def _pretrained(self, blueprint: Blueprint, location: str | None) -> nn.Module:
-        config, settings = (
-            copy.deepcopy(blueprint.config),
-            blueprint.arguments | {"use_kernels": blueprint.job.fused_kernels},
-        )
+    def _pretrained(self, blueprint: Blueprint, location: str | None, **hub_options: Any) -> nn.Module:
+        config, settings = copy.deepcopy(blueprint.config), blueprint.arguments
+        for library in kernels.libraries_of(blueprint.job, self):
+            settings |= library.load_arguments()
         if blueprint.model.quantization and not self.random_weights:
             config.quantization_config = blueprint.model.quantization | (
                 {"dequantize": True} if blueprint.job.dequantize else {}
             )
         elif blueprint.bnb_config is not None:
             settings["quantization_config"] = blueprint.bnb_config
-        if blueprint.bnb_config is not None or blueprint.model.quantization or blueprint.job.fused_kernels:
+        if blueprint.bnb_config is not None or blueprint.model.quantization:
             settings["device_map"] = {"": self.device}
         transformers.utils.logging.disable_progress_bar()
         try:
-            model = blueprint.auto_class.from_pretrained(location, config=config, **settings)
+            model = blueprint.auto_class.from_pretrained(location, config=config, **settings, **hub_options)
         except OSError as error:
             raise FitcheckError(
                 f"cannot load the weights of {blueprint.model.id} ({first_line(error)[:120]}). Add --random-weights."
@@ -105,34 +102,5 @@ class RealMachine:
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().cpu()
 
-    def head_loss(self, name: str) -> HeadLoss:
-        if name == "liger":
-            from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-            return lambda hidden, weight, targets: liger_fused_linear_cross_entropy(
-                hidden, weight, targets, reduction="sum"
-            )
-        if name == "cce":
-            from cut_cross_entropy import linear_cross_entropy
-
-            def cut_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-                dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
-                return linear_cross_entropy(hidden.to(dtype), weight.to(dtype), targets, reduction="sum")
-
-            return cut_cross_entropy
-        return trl_chunked_loss
-
-    def apply_liger(self, model: nn.Module) -> None:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
-
-    def replicate(self, model: nn.Module, finds_unused: bool) -> nn.Module:
-        # gloo's threads would free the broadcast's copies unseen by the CPU probe. All ranks load the same weights.
-        syncs = self.target.on_gpu
-        return nn.parallel.DistributedDataParallel(
-            model, init_sync=syncs, broadcast_buffers=syncs, find_unused_parameters=finds_unused
-        )
-
-    def zero_engine(self, model: nn.Module, job: Job) -> nn.Module:
-        return zero.initialize(model, job, self.device)
+    def instead_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function

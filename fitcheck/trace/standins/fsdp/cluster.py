@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.errors import Unsupported
-from fitcheck.trace import host
+from fitcheck.trace import host, rules
 from fitcheck.trace.ledger import Ledger
 from fitcheck.trace.recorder import Recorder
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import FSDP, FSDP2, current, patch, patch_all, swap
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -24,7 +25,7 @@ def _nothing(*_: object, **__: object) -> None:
 
 def _first_chunk(tensor: torch.Tensor, count: int, dim: int) -> list[torch.Tensor]:
     """Rank 0 reads no other, and making one for each rank would cost time in proportion to their number."""
-    return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // count))]
+    return [tensor.narrow(dim, 0, ceil_div(tensor.shape[dim], count))]
 
 
 def _outside_inner_units(module: nn.Module) -> list[nn.Module]:
@@ -94,10 +95,6 @@ def _split_that_keeps_its_stream(ledger: Ledger) -> Callable[..., Any]:
 
 @contextmanager
 def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
-    from torch.distributed import _functional_collectives
-    from torch.distributed.fsdp import _flat_param, _init_utils, _runtime_utils
-    from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if dist.is_initialized():
@@ -117,30 +114,32 @@ def fake_cluster(recorder: Recorder, world_size: int) -> Iterator[None]:
             [it for part in own for it in part.parameters(False)], [it for part in own for it in part.buffers(False)]
         )
 
-    def catch_all_reshard(state: object, reshard: Callable[..., None] = _runtime_utils._catch_all_reshard) -> None:
+    reshard = current(f"{FSDP}._runtime_utils._catch_all_reshard")
+
+    def catch_all_reshard(state: object) -> None:
         """It tells a gathered unit from a sharded one by the address."""
-        with swap(torch.Tensor, "data_ptr", lambda tensor: id(tensor.untyped_storage())):
+        with patch("torch.Tensor.data_ptr", lambda tensor: id(tensor.untyped_storage())):
             reshard(state)
 
     device_module = _device_module(recorder.ledger)
-    with ExitStack() as stack:
-        for owner, name, value in [
-            (torch, "meta", device_module),
-            (torch.accelerator, "current_stream", device_module.current_stream),
-            (torch, "split", _split_that_keeps_its_stream(recorder.ledger)),
-            (_runtime_utils, "_catch_all_reshard", catch_all_reshard),
-            (FSDPParamGroup, "_validate_no_meta_params", _nothing),
-            (_init_utils, "_need_to_materialize_module", lambda *_: (False, False)),
-            (_init_utils, "_get_device_from_device_id", lambda *_: torch.device("meta")),
-            (_init_utils, "_move_module_to_device", move_module),
-            (_fsdp_init, "_move_states_to_device", move_states),
-            (_functional_collectives, "_maybe_wrap_tensor", lambda tensor: tensor),  # On meta the wrapper is a copy.
-            (_flat_param, "_same_storage", same_storage),
-            (_fsdp_param, "_chunk_with_empty", _first_chunk),
-            (torch.Tensor, "record_stream", _nothing),
-        ]:
-            stack.enter_context(swap(owner, name, value))
-        stack.enter_context(swap(sys, "excepthook", sys.excepthook))  # A process group installs its own.
+    replacements = {
+        "torch.meta": device_module,
+        "torch.accelerator.current_stream": device_module.current_stream,
+        "torch.split": _split_that_keeps_its_stream(recorder.ledger),
+        "torch.Tensor.record_stream": _nothing,
+        "torch.distributed._functional_collectives._maybe_wrap_tensor": lambda tensor: tensor,  # On meta it copies.
+        f"{FSDP}._runtime_utils._catch_all_reshard": catch_all_reshard,
+        f"{FSDP}._init_utils._need_to_materialize_module": lambda *_: (False, False),
+        f"{FSDP}._init_utils._get_device_from_device_id": lambda *_: torch.device("meta"),
+        f"{FSDP}._init_utils._move_module_to_device": move_module,
+        f"{FSDP}._flat_param._same_storage": same_storage,
+        f"{FSDP2}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": _nothing,
+        f"{FSDP2}._fsdp_init._move_states_to_device": move_states,
+        f"{FSDP2}._fsdp_param._chunk_with_empty": _first_chunk,
+        "sys.excepthook": sys.excepthook,  # A process group installs its own.
+    }
+    with patch_all(replacements), ExitStack() as stack:
+        rules.check_namespace("fsdp")
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
         stack.callback(dist.destroy_process_group)
         yield

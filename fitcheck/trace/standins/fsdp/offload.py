@@ -1,7 +1,7 @@
 """FSDP's CPU offload on meta. What lives on the host is a meta tensor too, on the tape's host stream."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from fitcheck.replay.tape import HOST
 from fitcheck.trace.ledger import Ledger
 from fitcheck.workload import anatomy
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import FSDP, FSDP2, current, patch, patch_all, swap
 
 
 def keep_on_host(shard: Tensor, ledger: Ledger) -> None:
@@ -33,12 +33,10 @@ def move_to_host(shard: Tensor, ledger: Ledger) -> None:
 @contextmanager
 def shards_in_transit(ledger: Ledger) -> Iterator[None]:
     """A shard is cut on the card, and returns there to be gathered. FSDP2 copies a gradient out once it is reduced."""
-    from torch.distributed.fsdp._flat_param import FlatParamHandle
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
-    convert, pre_unshard = Tensor.to, FlatParamHandle.pre_unshard
-    shard_unit, shard_parameter = FlatParamHandle.shard, FSDPParam._init_sharded_param
+    unit, parameter = f"{FSDP}._flat_param.FlatParamHandle", f"{FSDP2}._fsdp_param.FSDPParam"
+    group = f"{FSDP2}._fsdp_param_group"
+    convert, pre_unshard = Tensor.to, current(f"{unit}.pre_unshard")
+    shard_unit, shard_parameter = current(f"{unit}.shard"), current(f"{parameter}._init_sharded_param")
 
     def to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         entry = ledger.entry(tensor)
@@ -52,7 +50,7 @@ def shards_in_transit(ledger: Ledger) -> Iterator[None]:
 
     def copying(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with swap(Tensor, "to", to):
+            with patch("torch.Tensor.to", to):
                 return function(*args, **kwargs)
 
         return run
@@ -72,14 +70,13 @@ def shards_in_transit(ledger: Ledger) -> Iterator[None]:
         shard_parameter(parameter, *args, **kwargs)
         move_to_host(parameter.sharded_param, ledger)
 
-    with ExitStack() as stack:
-        for owner, name, value in [
-            (FlatParamHandle, "shard", offload_unit),
-            (FSDPParam, "_init_sharded_param", offload_parameter),
-            (FlatParamHandle, "pre_unshard", copying(fetch_shard)),
-            (_fsdp_param_group, "foreach_all_gather", copying(_fsdp_param_group.foreach_all_gather)),
-            (_fsdp_param_group, "foreach_reduce", copying(_fsdp_param_group.foreach_reduce)),
-            (_fsdp_param_group.FSDPParamGroup, "_validate_cpu_offload_params", lambda _: None),
-        ]:
-            stack.enter_context(swap(owner, name, value))
+    replacements = {
+        f"{unit}.shard": offload_unit,
+        f"{unit}.pre_unshard": copying(fetch_shard),
+        f"{parameter}._init_sharded_param": offload_parameter,
+        f"{group}.foreach_all_gather": copying(current(f"{group}.foreach_all_gather")),
+        f"{group}.foreach_reduce": copying(current(f"{group}.foreach_reduce")),
+        f"{group}.FSDPParamGroup._validate_cpu_offload_params": lambda _: None,
+    }
+    with patch_all(replacements):
         yield

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fitcheck.spec.techniques.kernels import Liger
 from fitcheck.trace.kernels.chips import chip_of
+from fitcheck.trace.meta_machine import MetaMachine
 from fitcheck.trace.recorder import Recorder
-from fitcheck.trace.standins.liger_experts import Tuner, experts
+from fitcheck.trace.standins.liger.experts import Tuner, experts
 from fitcheck.workload import anatomy
-from fitcheck.workload.libraries import swap
+from fitcheck.workload.patches import ANY_MODEL, patch
 
 
 def _names(words: str) -> frozenset[str]:
@@ -27,10 +29,6 @@ _WITH_ROTARY = _names(
     "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_vl qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text "
     "smollm3 internvl smolvlm"
 )
-_PATCHED = _WITH_ROTARY | _names(
-    "deepseek_v2 deepseek_v3 deepseek_v4 gemma4 gemma4_text glm4 glm4v glm4v_moe llama4 llama4_text nemotron "
-    "qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text qwen3_next"
-)
 _WITHOUT_GATED_MLP = _names("deepseek_v4 gpt_oss qwen3_vl qwen3_vl_text")
 _WITH_EXPERTS = _names(
     "deepseek_v2 deepseek_v3 glm4v_moe hunyuan_v1_moe mixtral qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next "
@@ -42,9 +40,9 @@ _NORMS_COPY_GRADIENTS = _names(
 )
 
 
-def apply(recorder: Recorder, model: Any) -> None:
-    kind = model.config.model_type
-    if kind not in _PATCHED:
+def patch_layers(machine: MetaMachine, model: Any) -> None:
+    recorder, kind = machine.recorder, model.config.model_type
+    if kind not in Liger.model_types:
         recorder.ledger.warnings.append(f"Liger has no kernels for {kind}, so --liger-kernels changes nothing.")
         return
     routed = {name.rpartition(".")[0] for name, _ in anatomy.expert_weights(model)} if kind in _WITH_EXPERTS else ()
@@ -84,7 +82,7 @@ def _attention(recorder: Recorder, home: Any, forward: Callable[..., Any], *args
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *_: object, **__: object) -> Any:
         return _Rotary.apply(recorder, query, key, cos, sin)
 
-    with swap(home, "apply_rotary_pos_emb", rotate):
+    with patch(f"{ANY_MODEL}.apply_rotary_pos_emb", rotate, home):
         return forward(*args, **kwargs)
 
 

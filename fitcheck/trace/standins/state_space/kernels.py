@@ -1,24 +1,18 @@
-"""The optional kernels of state-space and linear-attention layers: mamba-ssm, causal-conv1d and fla.
+"""What the kernels of mamba-ssm, causal-conv1d and fla allocate, from their source."""
 
-transformers declares each as a function with a PyTorch fallback. Without --fused-kernels the fallback is traced,
-whatever is installed here; with it, the stand-in of the same name.
-"""
-
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fitcheck.spec.arithmetic import ceil_div
+from fitcheck.trace.fused import Fused
 from fitcheck.trace.recorder import Recorder
-from fitcheck.trace.standins.fused import Fused
-from fitcheck.trace.standins.token_loop import run_folded
-from fitcheck.workload.libraries import swap
 
 _SCAN_CHUNK, _DELTA_CHUNK = 2048, 64
+"""The tokens in a chunk of mamba-ssm's selective scan, and of fla's delta rule."""
 
 
 def _convolution(
@@ -43,7 +37,7 @@ def _selective_scan(
 ) -> Any:
     """Mamba: the state stays on chip. It keeps the ungated output, and two floats of state for each chunk."""
     batch, width, length = hidden.shape
-    kept = hidden.nbytes * (z is not None) + 8 * batch * a.numel() * -(-length // _SCAN_CHUNK)
+    kept = hidden.nbytes * (z is not None) + 8 * batch * a.numel() * ceil_div(length, _SCAN_CHUNK)
     kernel = Fused(
         "selective_scan", partial(torch.empty_like, hidden), kept, backward_bytes=hidden.nbytes + 8 * b.numel()
     )
@@ -66,7 +60,7 @@ def _chunk_scan(
 ) -> Any:
     """Mamba-2: fp32 states and C·B products for each chunk, made again, with their gradients, in the backward pass."""
     batch, length, heads, width = hidden.shape
-    chunks, (groups, size) = -(-length // chunk_size), b.shape[2:]
+    chunks, (groups, size) = ceil_div(length, chunk_size), b.shape[2:]
     passing = 4 * batch * chunks * (2 * heads * width * size + groups * chunk_size**2)
     kernel = Fused("chunk_scan", partial(hidden.new_empty, hidden.shape), hidden.nbytes, passing, 2 * passing)
     output = kernel(recorder, hidden, dt, a, b, c, D, dt_bias)
@@ -86,52 +80,28 @@ def _delta_rule(
     """Gated DeltaNet: keeps normalized q and k and a 64-wide solve; a state for each chunk is made in both passes."""
     batch, length, heads, width = value.shape
     state = batch * heads * key.shape[-1] * width
-    passing = state * -(-length // _DELTA_CHUNK) * value.itemsize + 3 * value.nbytes
+    passing = state * ceil_div(length, _DELTA_CHUNK) * value.itemsize + 3 * value.nbytes
     kept = query.nbytes + key.nbytes + batch * length * heads * _DELTA_CHUNK * value.itemsize
     kernel = Fused("delta_rule", partial(value.new_empty, value.shape), kept, passing, 2 * passing)
     output = kernel(recorder, query, key, value, g, beta)
-    return output, value.new_empty(
-        batch, heads, key.shape[-1], width, dtype=torch.float32
-    ) if output_final_state else None
+    if not output_final_state:
+        return output, None
+    return output, value.new_empty(batch, heads, key.shape[-1], width, dtype=torch.float32)
 
 
-_STAND_INS: dict[str, Callable[..., Any] | None] = {
+STAND_INS: dict[str, Callable[..., Any] | None] = {
     "causal_conv1d_fn": _convolution,
-    "mamba_selective_scan": _selective_scan,
-    "mamba2_chunk_scan": _chunk_scan,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
+    "selective_scan_fn": _selective_scan,
+    "mamba_chunk_scan_combined": _chunk_scan,
+    "chunk_gated_delta_rule": _delta_rule,
+    "chunk_kda": _delta_rule,
     # These fuse a whole block and save a little more; the kernels above stand in for their parts.
     "mamba_inner_fn": None,
-    "mamba2_split_conv1d_scan_combined": None,
+    "mamba_split_conv1d_scan_combined": None,
+    # These decode one token, for which the fallback allocates as little.
+    "causal_conv1d_update": None,
+    "selective_state_update": None,
+    "fused_recurrent_gated_delta_rule": None,
+    "fused_recurrent_kda": None,
 }
-
-
-@contextmanager
-def scans(recorder: Recorder, model_modules: list[Any], fused: bool, fold_tokens: bool) -> Iterator[None]:
-    def choose(fallback: Callable[..., Any], stand_in: Callable[..., Any] | None) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            recorder.ledger.facts["state_space"] = recorder.ledger.facts["chunks"] = True
-            if fused and stand_in:
-                recorder.ledger.facts["unmeasured"] = True
-                return stand_in(recorder, *args, **kwargs)
-            if fold_tokens and stand_in is _selective_scan:
-                return run_folded(recorder.ledger, fallback, *args, **kwargs)
-            return fallback(*args, **kwargs)
-
-        return run
-
-    with ExitStack() as stack:
-        for module in model_modules:
-            for name in _STAND_INS.keys() & vars(module).keys():
-                declared = getattr(module, name)
-                if callable(declared):
-                    stack.enter_context(swap(module, name, choose(_fallback(declared), _STAND_INS[name])))
-        yield
-
-
-def _fallback(declared: Any) -> Callable[..., Any]:
-    """The PyTorch function under transformers' and the kernels library's wrappers."""
-    if isinstance(declared, torch.nn.Module):
-        declared = inspect.getclosurevars(type(declared).forward).nonlocals.get("func", declared)
-    return inspect.unwrap(declared)
+"""By the kernel's name in its own package. None runs the fallback."""
