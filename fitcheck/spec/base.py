@@ -49,7 +49,12 @@ class Options(Spec):
 
     @property
     def given(self) -> dict[str, Any]:
-        return dict(self._given) if self._given is not None else self.model_dump(exclude_defaults=True)
+        if self._given is not None:
+            return dict(self._given)
+        # It was read from a file. A usual value was given too, if the others would imply another.
+        unusual = self.model_dump(exclude_defaults=True)
+        implied = self.model_validate(unusual)
+        return unusual | {name: value for name, value in self if getattr(implied, name) != value}
 
     def but(self, **changes: Any) -> Self:
         """The same request with some options changed, or withdrawn by None."""

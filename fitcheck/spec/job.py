@@ -87,7 +87,7 @@ class Job(KernelSwitches):
     double_quant: bool = option(False, WEIGHTS, "Quantize the 4-bit scales too.")
     qlora: bool = option(False, WEIGHTS, "Short for nf4, bf16 and checkpointing.")
     kbit_prep: Literal["peft", "trl", "axolotl", "none"] = option(
-        "peft", WEIGHTS, "What is upcast around quantized weights."
+        "peft", WEIGHTS, "What is upcast around quantized weights. Default: peft, but none under sft and dpo."
     )
     dequantize: bool = option(False, WEIGHTS, "Unpack an already quantized checkpoint while loading.")
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")
@@ -131,6 +131,7 @@ class Job(KernelSwitches):
     parallel: Parallel = option("ddp", GPUS, "How the cards share the job.")
     offload: Literal["none", "optimizer", "all"] = option("none", GPUS, "What FSDP or ZeRO keeps in host RAM.")
     sharding: Literal["full", "grad-op", "hybrid"] = option("full", GPUS, "FSDP's strategy.")
+    ram_efficient_loading: bool = option(False, GPUS, "FSDP's cpu_ram_efficient_loading: one rank of a machine loads.")
     gpus_per_node: int = option(8, GPUS, "Cards in one machine.", ge=1, le=1024)
     zero_reduce_bucket: int = option(500_000_000, GPUS, "ZeRO's reduce_bucket_size.", ge=1, le=10**12)
     zero_prefetch_bucket: int = option(50_000_000, GPUS, "stage3_prefetch_bucket_size.", ge=0, le=10**12)

@@ -44,6 +44,10 @@ class Sft(Trainer):
     under_trl = True
     own_loss = "chunked"
 
+    def implies(self, given: dict[str, Any]) -> dict[str, Any]:
+        """TRL does not call prepare_model_for_kbit_training."""
+        return super().implies(given) | {"kbit_prep": "none"}
+
     def assumptions(self, job: Job, facts: Facts) -> Iterable[str]:
         if job.loss == "standard":
             yield "TRL's chunked loss is in use, and every token has a label."

@@ -44,6 +44,8 @@ class ParallelEntry(Technique):
             yield "--offload needs --parallel fsdp, fsdp2 or one of the ZeRO stages."
         if job.sharding != "full" and not self.takes_sharding:
             yield "--sharding needs --parallel fsdp or fsdp2."
+        if job.ram_efficient_loading and not self.takes_sharding:
+            yield "--ram-efficient-loading needs --parallel fsdp or fsdp2."
         if job.master_weights and self.shards:
             yield "FSDP and ZeRO keep their own fp32 copy. Drop --master-weights."
 
