@@ -30,7 +30,9 @@ from fitcheck.sources.models import find_model
 HERE = Path(__file__).resolve().parent
 RUNS = HERE / "recipe_runs.json"
 PAGE = HERE.parent / "docs" / "recipes.md"
-HEADING = "| tool | recipe | real tool, MiB | estimate, MiB | error | on a card too small |\n|---|---|--:|--:|--:|---|\n"
+HEADING = (
+    "| tool | recipe | real tool, MiB | estimate, MiB | error | on a card too small |\n|---|---|--:|--:|--:|---|\n"
+)
 LAYERS = 4
 MODELS = {
     "qwen3": "Qwen/Qwen3-0.6B",
@@ -83,7 +85,7 @@ def write_models(work: Path) -> None:
     """Real models' configs, cut to a few layers."""
     shutil.copytree(HERE / "tools", work, dirs_exist_ok=True)
     for name, model_id in MODELS.items():
-        config = find_model(model_id).config | {"num_hidden_layers": LAYERS}
+        config = find_model(model_id).config | {"num_hidden_layers": LAYERS, "dtype": "bfloat16"}
         config.pop("layer_types", None)
         (work / name).mkdir()
         (work / name / "config.json").write_text(json.dumps(config))
@@ -124,7 +126,9 @@ def run(recipe: Recipe, environments: Path, work: Path) -> None:
     figures = {name: value for name, value in answer["predicted"].items() if name.endswith("_mib") and value}
     largest = [f"{share['mib']:.0f} MiB at {share['via'] or share['line']}" for share in answer["largest_tensors"][:6]]
     record = {"keys": recipe.keys, "versions": answer["run"]["versions"], "figures": figures, "largest": largest}
-    lines = [f"{json.dumps(title)}: {json.dumps(kept)}" for title, kept in (saved_runs() | {recipe.title: record}).items()]
+    lines = [
+        f"{json.dumps(title)}: {json.dumps(kept)}" for title, kept in (saved_runs() | {recipe.title: record}).items()
+    ]
     write_atomically(RUNS, "{\n" + ",\n".join(lines) + "\n}\n")
     print(f"{recipe.title}: {figures['peak_allocated_mib']:,.0f} MiB", flush=True)
 

@@ -1,33 +1,31 @@
-"""Estimates every published example recipe whose model is in the catalogue.
+"""Reads every published example recipe, and counts what is not understood.
 
     python benchmarks/recipes.py FOLDER...
 
-The folders are checkouts of Axolotl's examples/, LLaMA-Factory's examples/ or torchtune's recipes/configs/.
+The folders are checkouts of Axolotl's examples/, LLaMA-Factory's examples/ or torchtune's recipes/configs/. Nothing is
+traced, and one model stands in for all, so it needs no network.
 """
 
 import sys
 from collections import Counter
 from pathlib import Path
 
-from fitcheck.analysis.estimate.estimator import Estimator
-from fitcheck.sources.models import from_catalogue
-from fitcheck.sources.recipes import combine, read_recipes
+from fitcheck.analysis.request import resolve
+from fitcheck.sources.recipes.reach import UNKNOWN
 from fitcheck.spec.errors import FitcheckError
 
 
 def outcome(path: Path) -> tuple[str, str]:
     try:
-        readings = read_recipes([path])
-    except FitcheckError as error:
-        return "not a supervised recipe", str(error)
-    model = from_catalogue(readings[0].model or "")
-    if model is None:
-        return "model not at hand", str(readings[0].model)
-    try:
-        answer = Estimator(model).estimate(combine(readings, {"gpu": "h100"}, model), detail=False)
+        request = resolve("Qwen/Qwen3-0.6B", {"gpu": "h100"}, [path])
     except FitcheckError as error:
         return "refused", str(error)
-    return "answered", f"{answer.verdict} {answer.predicted.process_mib:,.0f} MiB"
+    reaches = [reach for reading in request.recipes for reach in reading.unmodelled.values()]
+    if UNKNOWN in reaches:
+        return "has a key that is not known", " ".join(request.warnings)
+    if request.warnings:
+        return "has a key that is not modelled", " ".join(request.warnings)
+    return "read with no warning", request.job.summary()
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """The keys of TrainingArguments and peft that several tools pass through."""
 
 import re
-from typing import Any
 
-from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, whole, word
-from fitcheck.spec.errors import Unsupported
+from fitcheck.sources.recipes import reach
+from fitcheck.sources.recipes.keys import Keys, comma_list, whole, word
+from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.model import Model
 
-AUTO = "auto"
-"""A value that depends on the model or the card, and is filled in when recipes are combined."""
-
-_OPTIMIZERS = {
+OPTIMIZERS = {
     "adamw_torch": "adamw",
     "adamw_hf": "adamw",
     "adamw_torch_fused": "adamw-fused",
@@ -22,37 +20,54 @@ _OPTIMIZERS = {
     "adafactor": "adafactor",
     "muon": "muon",
 }
-DTYPES = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
-    "bf16": "bf16",
-    "fp16": "fp16",
-    "fp32": "fp32",
-    "auto": AUTO,
+LONG_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+DTYPES = {name: short for short, long in LONG_DTYPES.items() for name in (short, long)}
+_SHARDINGS = {
+    "full": ("full_shard", "1", "true"),
+    "grad-op": ("shard_grad_op", "2", "false"),
+    "none": ("no_shard", "3"),
+    "hybrid": ("hybrid_shard", "hybrid_shard_zero2", "4", "5"),
 }
 
 
-def optimizer(keys: Keys, *names: str) -> None:
-    name = keys.get(*names, read=word, default="adamw_torch_fused")
-    nearest = _OPTIMIZERS.get(name) or ("adam8bit" if re.search("[48]bit", name) else "adamw")
-    if name not in _OPTIMIZERS:
-        keys.warn(f"The optimizer {name} is not modelled; {nearest} stands in for it.")
-    keys.set("optimizer", nearest, *names)
+def stored_dtype(model: Model) -> str:
+    """What transformers makes of dtype="auto"."""
+    return DTYPES.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
+
+
+def unpack_checkpoint(keys: Keys) -> None:
+    """For the tools that load FP8 and MXFP4 checkpoints in 16 bits."""
+    if keys.model.quantization.get("quant_method") in ("fp8", "mxfp4"):
+        keys.set("dequantize", True)
+
+
+def length(keys: Keys, *names: str, default: int | None) -> None:
+    if keys.find(*names) is None and (name := next((name for name in names if keys.is_null(name)), None)):
+        raise FitcheckError(
+            f"{keys.source.name}: {name} is null, so nothing is truncated and the data decides the length. "
+            "Give the longest sample's tokens with --seq-len."
+        )
+    keys.take("seq_len", *names, default=default)
+
+
+def optimizer(keys: Keys, key: str) -> None:
+    name = keys.get(key, read=word, default="adamw_torch_fused")
+    nearest = OPTIMIZERS.get(name) or ("adam8bit" if re.search("[48]bit", name) else "adamw")
+    if name not in OPTIMIZERS:
+        keys.doubt(key, reach.OTHER_OPTIMIZER, f"The optimizer {name} is not modelled; {nearest} stands in for it.")
+    keys.set("optimizer", nearest, key)
 
 
 def attention(keys: Keys, name: str | None, *because: str) -> None:
-    flash = name in ("fa2", "flash_attention_2")
-    known = flash or name in (None, "auto", "sdpa", "eager", "disabled")
-    nearest = (
-        "flash_attention_2"
-        if flash or re.search("flash|fa3", name or "")
-        else "eager"
-        if name in ("eager", "disabled")
-        else "sdpa"
-    )
-    if not known:
-        keys.warn(f"The attention {name} is not modelled; {nearest} stands in for it.")
+    if name in (None, "auto", "sdpa"):
+        nearest = "sdpa"
+    elif name in ("eager", "disabled"):
+        nearest = "eager"
+    elif re.search(r"flash[-_]att|^fa\d$", name or ""):  # Every release of FlashAttention keeps the same tensors.
+        nearest = "flash_attention_2"
+    else:
+        nearest = "sdpa"
+        keys.doubt(because[0], reach.OTHER_LAYERS, f"The attention {name} is not modelled; sdpa stands in for it.")
     keys.set("attn_impl", nearest, *because)
 
 
@@ -60,77 +75,77 @@ def lora_targets(keys: Keys, *names: str, default: str) -> None:
     """A regular expression is reduced to the projections that it names."""
     value = keys.get(*names, read=comma_list, default=default)
     if re.search(r"[\\|*(\[$]", value):
-        named = [
-            name
-            for name in ("q", "k", "v", "o", "gate", "up", "down")
-            if re.search(rf"(?<![a-z]){name}(?![a-z])", value)
-        ]
-        keys.warn(f"The pattern in {names[0]} is read as {', '.join(named) or 'all linear layers'}.")
+        projections = ("q", "k", "v", "o", "gate", "up", "down")
+        named = [name for name in projections if re.search(rf"(?<![a-z]){name}(?![a-z])", value)]
+        warning = f"The pattern in {names[0]} is read as {', '.join(named) or 'all linear layers'}."
+        if named:
+            keys.warn(warning)
+        else:
+            keys.doubt(names[0], reach.LESS_TRAINED, warning)
         value = ",".join(named) or "all-linear"
-    keys.set("lora_targets", "all-linear" if word(value) == "all" else value, *names)
+    keys.set("lora_targets", "linear-modules" if word(value) == "all" else value, *names)
 
 
-def evaluation(keys: Keys) -> None:
+def lora_on_experts(keys: Keys, key: str, has_modules: bool) -> None:
+    """peft's target_parameters, which in practice name a model's fused experts."""
+    if keys.find(key):
+        modules = keys.reading.options["lora_targets"]
+        if modules in ("all-linear", "linear-modules"):
+            keys.set("lora_targets", "all-linear", key)
+        else:
+            keys.set("lora_targets", f"{modules},experts" if has_modules else "experts", key)
+
+
+def evaluation(keys: Keys) -> bool:
     strategy = keys.get("eval_strategy", "evaluation_strategy", read=word, default="no")
     size = keys.get("per_device_eval_batch_size", read=whole, default=8)
-    if strategy not in ("no", "false") or keys.flag("do_eval"):
+    evaluates = keys.flag("do_eval") or strategy not in ("no", "false")
+    if evaluates:
         keys.set("eval_batch_size", size, "per_device_eval_batch_size")
-        keys.warn(
-            "If the script sets compute_metrics, add --eval-samples N: Trainer then gathers all logits on the GPU."
-        )
+    return evaluates
 
 
-def batch_shape(keys: Keys, packing: bool, *because: str) -> None:
-    """Without packing, a collator pads every batch of more than one sample."""
-    if packing:
-        keys.set("packing", True, *because)
-    elif keys.reading.options.get("batch_size", 1) > 1:
-        keys.set("padded", True)
-
-
-def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> str:
+def mixed_precision(keys: Keys, bf16_by_default: bool = False) -> None:
     fp16 = keys.flag("fp16")
-    mode = "bf16" if keys.flag("bf16", default=bf16_by_default and not fp16) else "fp16" if fp16 else "off"
-    keys.set("autocast", mode, mode)
-    return mode
+    if keys.flag("bf16", default=bf16_by_default and not fp16):
+        keys.set("autocast", "bf16", "bf16")
+    elif fp16:
+        keys.set("autocast", "fp16", "fp16")
+    else:
+        keys.set("autocast", "off")
 
 
-def refuse_other_methods(keys: Keys, name: str, value: Any, modelled: tuple[Any, ...]) -> None:
-    if value not in modelled:
-        raise Unsupported(
-            f"{keys.document.path}: {name} is {value}, which is not modelled. fitcheck covers SFT and DPO, "
-            "with LoRA or all weights."
-        )
-
-
-def fsdp(keys: Keys, switched_on: bool = False) -> None:
+def fsdp(keys: Keys, default_version: int, switched_on: bool = False) -> None:
     """`fsdp` and `fsdp_config`, as Trainer, Axolotl and accelerate spell them."""
 
     def names(*bare: str) -> list[str]:
-        return [f"fsdp_config.{prefix}{name}" for name in bare for prefix in ("", "fsdp_")]
+        return [prefix + name for name in bare for prefix in ("fsdp_", "fsdp_config.", "fsdp_config.fsdp_")]
 
-    words = word(comma_list(keys.get("fsdp", default="")))
-    if not switched_on and words in ("", "false"):
+    words = re.split(r"[,\s]+", word(keys.get("fsdp", read=comma_list, default="false")))
+    version = keys.get(*names("version"), read=whole)
+    strategy = keys.get(*names("sharding_strategy", "reshard_after_forward"), read=word)
+    offloads = keys.flag(*names("offload_params", "cpu_offload")) or "offload" in words
+    checkpoints = keys.flag(*names("activation_checkpointing"))
+    loads_on_one_rank = keys.flag(*names("cpu_ram_efficient_loading"))
+    wrapping = keys.get(*names("auto_wrap_policy"), read=word, default="transformer_based_wrap")
+    if not switched_on and words == ["false"]:
         return
-    version = keys.get("fsdp_version", *names("version"), read=whole, default=1)
-    keys.set("parallel", "fsdp2" if version == 2 else "fsdp", "fsdp", "fsdp_config")
-    strategy = words + keys.get(*names("sharding_strategy", "reshard_after_forward"), read=word, default="")
-    if "no_shard" in strategy or strategy == "3":
-        keys.set("parallel", "ddp", "fsdp", "fsdp_config")
+    stated = [strategy, *(item for item in words if "shard" in item)]
+    sharding = next((name for item in stated for name, spellings in _SHARDINGS.items() if item in spellings), "full")
+    because = ("fsdp", *names("version"), "distributed_type")
+    if sharding == "none":
+        keys.set("parallel", "ddp", *because)
         return
-    sharding = (
-        "hybrid"
-        if re.search("hybrid|^[45]$", strategy)
-        else "grad-op"
-        if re.search("grad_op|false|^2$", strategy)
-        else "full"
-    )
-    keys.set("sharding", sharding, "fsdp", "fsdp_config")
-    if "offload" in words or keys.flag(*names("offload_params")):
-        keys.set("offload", "all", "fsdp_config")
-    if keys.get(*names("activation_checkpointing"), read=boolean):
-        keys.set("grad_checkpoint", True, "fsdp_config")
-    keys.find(*names("transformer_layer_cls_to_wrap", "state_dict_type", "sync_module_states", "use_orig_params"))
-    keys.find(*names("cpu_ram_efficient_loading", "limit_all_gathers", "backward_prefetch", "backward_prefetch_policy"))
-    if keys.get(*names("auto_wrap_policy"), read=word) not in (None, "transformer_based_wrap"):
-        keys.warn("FSDP is modelled as wrapping by layer, which this auto_wrap_policy does not do.")
+    if version is None:
+        version = 1 if sharding == "hybrid" else default_version  # Only the first version has that strategy.
+    keys.set("parallel", "fsdp2" if version == 2 else "fsdp", *because)
+    keys.set("sharding", sharding, *names("sharding_strategy", "reshard_after_forward"), "fsdp")
+    if offloads:
+        keys.set("offload", "all", *names("offload_params", "cpu_offload"), "fsdp")
+    if checkpoints:
+        keys.set("grad_checkpoint", True, *names("activation_checkpointing"))
+    if loads_on_one_rank:
+        keys.set("ram_efficient_loading", True, *names("cpu_ram_efficient_loading"))
+    if wrapping != "transformer_based_wrap":
+        warning = f"FSDP is modelled as wrapping by layer, which {wrapping} does not do."
+        keys.doubt("auto_wrap_policy", reach.MORE_SHARDED, warning)

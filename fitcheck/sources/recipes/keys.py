@@ -1,31 +1,24 @@
 """Takes a recipe's keys one by one, and remembers which were taken, so that none is dropped silently."""
 
-import os
 import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fitcheck.sources.recipes.document import Document
+from fitcheck.sources.recipes import reach
+from fitcheck.sources.recipes.source import Source
 from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.recipe import RecipeReading
+from fitcheck.spec.gpu import Gpu
+from fitcheck.spec.model import Model
+from fitcheck.spec.recipe import Reach, RecipeReading
 
-# Keys that cannot change the memory of a step: data, schedules, logging, saving and the like.
-_HARMLESS = re.compile(
-    r".*(output|logg?(ing|er)|wandb|swanlab|trackio|mlflow|comet|otel|tensorboard|report|hub_|_hub|dataset|dataloader|"
-    r"preprocess|token(izer|s$)|template|seed|warmup|schedul|learning_rate|cosine|epoch|_steps?$|strategy$|resume|save|"
-    r"weight_decay|_dir$|_path$|watchdog|overwrite|shuffle|plot|timeout|debug|revision|_port$|_ip$|rdzv|tpu_|metric).*|"
-    r"lr|.*_lr_.*|lr_.*|adam_.*|(lora_)?alpha|.*_beta|beta|max_grad_norm|clip_grad_norm|tf32|strict|run_name|do_\w+|log_.*|"
-    r"max_samples|remove_unused_columns|train_on_inputs|group_by_length|early_stopping.*|ddp_.*|local_rank|"
-    r"trust_remote_code|low_cpu_mem_usage|model_type|processor_type|use_rslora|peft_use_rslora|.*fan_in_fan_out|"
-    r"(gradient|activation)_checkpointing_kwargs|eval_sample_packing|pad_to_sequence_len|streaming|use_cache|"
-    r"load_best_model_at_end|greater_is_better|disable_tqdm|(assistant|completion)_only_loss|default_system"
-)
+DEFAULT = "default"
+"""The source of an option that no key set."""
+_MOST_NAMED = 30
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def boolean(value: Any) -> bool:
-    return _WORDS[str(value).strip().lower()]
+    return _WORDS[word(value)]
 
 
 def whole(value: Any) -> int:
@@ -43,39 +36,71 @@ def comma_list(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
+def is_null(value: Any) -> bool:
+    return value in (None, "", [], {}, "None", "null")
+
+
+def is_off(value: Any) -> bool:
+    return is_null(value) or word(value) in ("false", "no", "off", "none", "0", "0.0")
+
+
+class Vocabulary(NamedTuple):
+    """A tool's keys that its reader does not take, by exact name. A section's name stands for all that is in it."""
+
+    harmless: frozenset[str]
+    """These cannot change the memory of a step: data, schedules, logging, saving and the like."""
+    unmodelled: dict[str, Reach]
+    """These change it, unless they are off. A name may end in `=VALUE`, for the one value that changes nothing."""
+
+    def extended(self, harmless: str, unmodelled: list[tuple[Reach, str]]) -> "Vocabulary":
+        reaches = {name: how_far for how_far, names in unmodelled for name in names.split()}
+        return Vocabulary(self.harmless | frozenset(harmless.split()), self.unmodelled | reaches)
+
+    def reach_of(self, key: str, value: Any) -> Reach | None:
+        parts = key.split(".")
+        names = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+        listed = {entry.partition("=")[0]: entry for entry in self.unmodelled}
+        for name in names:
+            if name in self.harmless:
+                return None
+            if name in listed:
+                neutral = listed[name].partition("=")[2]
+                changes_nothing = word(value) == neutral or (is_off(value) and neutral != "true")
+                return None if changes_nothing else self.unmodelled[listed[name]]
+        return reach.UNKNOWN
+
+
+NO_KEYS = Vocabulary(frozenset(), {})
+
+
 class Keys:
-    def __init__(self, document: Document, tool: str) -> None:
-        self.document = document
-        self.values = {_normal(key): value for key, value in document.values.items()}
-        self.reading = RecipeReading(path=str(document.path), tool=tool)
-        self.references: list[Document | Path] = []
-        """Other recipes that this one points to, or holds."""
+    def __init__(self, source: Source, model: Model, gpu: Gpu) -> None:
+        self.source, self.model, self.gpu = source, model, gpu
+        self.reading = RecipeReading(path=source.name, tool=str(source.tool))
         self._taken: set[str] = set()
 
-    def find(self, *names: str) -> tuple[str, Any] | None:
-        """The first of these keys that has a value. A name may have dots, for nested keys."""
-        found = []
-        for name in names:
-            self._taken.add(name)
-            value: Any = self.values
-            for part in name.split("."):
-                value = (
-                    {_normal(key): item for key, item in value.items()}.get(part) if isinstance(value, dict) else None
-                )
-            if value not in (None, "", [], "None", "null"):
-                found.append((name, value))
-        return found[0] if found else None
+    def find(self, *names: str) -> str | None:
+        """The first of these keys that has a value. All of them count as taken."""
+        self._taken.update(names)
+        return next((name for name in names if not is_null(self.source.values.get(name))), None)
 
-    def get(self, *names: str, read: Callable[[Any], Any] = lambda value: value, default: Any = None) -> Any:
+    def is_null(self, name: str) -> bool:
+        """Whether the key is there and says null, which some tools tell from a key that is left out."""
+        return name in self.source.values and is_null(self.source.values[name])
+
+    def get(self, *names: str, read: Callable[[Any], Any] = str, default: Any = None) -> Any:
+        for name in names:
+            if self.source.section(name) and read is not str:
+                raise FitcheckError(f"{self.source.name}: {name} holds keys of its own. Give a plain value.")
         found = self.find(*names)
         if found is None:
             return default
+        value = self.source.values[found]
         try:
-            return read(found[1])
+            return read(value)
         except (ValueError, KeyError, TypeError, OverflowError):
             raise FitcheckError(
-                f"{self.document.path}: {found[0]} is {str(found[1])[:60]!r}, which fitcheck cannot read. "
-                "Give a plain value."
+                f"{self.source.name}: {found} is {str(value)[:60]!r}, which fitcheck cannot read. Give a plain value."
             ) from None
 
     def flag(self, *names: str, default: bool = False) -> bool:
@@ -90,48 +115,31 @@ class Keys:
     def set(self, option: str, value: Any, *because: str) -> None:
         if value is not None:
             self.reading.options[option] = value
-            self.reading.sources[option] = (self.find(*because) or ("default",))[0]
+            self.reading.sources[option] = self.find(*because) or DEFAULT
 
     def warn(self, text: str) -> None:
         self.reading.warnings.append(text)
 
-    def refer(self, *names: str) -> None:
-        """A key that holds another recipe, or its path, as seen from here or from a folder above the file."""
-        value = self.get(*names)
-        if isinstance(value, dict):
-            self.references.append(Document(self.document.path, "", value))
-        elif value is not None:
-            places = (folder / str(value) for folder in (Path(), *self.document.path.resolve().parents))
-            found = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - never raises
-            if found is None:
-                raise FitcheckError(
-                    f"{self.document.path} refers to {value}, which is not there. Run from the folder that has it."
-                )
-            self.references.append(found)
+    def doubt(self, name: str, how_far: Reach, warning: str) -> None:
+        """Something that the job leaves out, with a warning of its own."""
+        self.reading.unmodelled[name] = how_far
+        self.warn(warning)
 
-    def finish(self, harmless: str = "") -> RecipeReading:
-        """Whatever is switched on, was not taken and is not known to be harmless gets named."""
-        left = [name for name in self._untaken("", self.values) if not re.fullmatch(harmless, name)]
-        if left:
-            more = f" and {len(left) - 30:,} more" if len(left) > 30 else ""
-            self.warn(f"Not modelled, and may change memory: {', '.join(left[:30])}{more}.")
-        return self.reading
-
-    def _untaken(self, prefix: str, values: dict[Any, Any]) -> list[str]:
-        left = []
-        for key, value in values.items():
-            name = prefix + _normal(key)
-            if isinstance(value, dict) and any(taken.startswith(f"{name}.") for taken in self._taken):
-                left += self._untaken(f"{name}.", value)
-            elif (
-                value
-                and word(value) not in ("false", "none", "no")
-                and name not in self._taken
-                and not _HARMLESS.fullmatch(_normal(key))
-            ):
-                left.append(name)
-        return left
+    def finish(self, vocabulary: Vocabulary) -> None:
+        """Names each key that was not taken and is not known to be harmless."""
+        groups: dict[str, list[str]] = {}
+        for name, value in self.source.values.items():
+            if name not in self._taken and not is_null(value) and (how_far := vocabulary.reach_of(name, value)):
+                self.reading.unmodelled[name] = how_far
+                groups.setdefault(_heading(how_far), []).append(name)
+        for heading, names in groups.items():
+            more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+            self.warn(f"{heading}: {', '.join(names[:_MOST_NAMED])}{more}.")
 
 
-def _normal(key: Any) -> str:
-    return str(key).strip().lower().replace("-", "_")
+def _heading(how_far: Reach) -> str:
+    if how_far is reach.UNKNOWN:
+        return "Not known, and may change memory"
+    if how_far.less and how_far.more:
+        return "Not modelled, and may change memory"
+    return "Not modelled, and may lower memory" if how_far.less else "Not modelled, and may raise memory"

@@ -1,88 +1,79 @@
-"""accelerate's config and DeepSpeed's JSON."""
+"""How many cards there are and how they share the job: accelerate's config, and the flags of the launchers."""
 
-from collections.abc import Callable
 from typing import Any
 
-from fitcheck.sources.recipes import common
-from fitcheck.sources.recipes.keys import Keys, boolean, whole, word
-from fitcheck.spec.errors import Unsupported
-from fitcheck.spec.recipe import RecipeReading
+from fitcheck.sources.recipes import common, deepspeed, reach, vocabulary
+from fitcheck.sources.recipes.keys import Keys, whole, word
+from fitcheck.sources.recipes.source import UNKNOWN
 
-_ZERO_SIZES = {
-    "zero_reduce_bucket": "reduce_bucket_size",
-    "zero_prefetch_bucket": "stage3_prefetch_bucket_size",
-    "zero_persist": "stage3_param_persistence_threshold",
-    "zero_max_live": "stage3_max_live_parameters",
-    "zero_max_reuse": "stage3_max_reuse_distance",
-}
+_ALL_CARDS = ("gpu", "auto", "all", "")
 
 
-def _unless_auto(read: Callable[[Any], Any], auto: Any = None) -> Callable[[Any], Any]:
-    """ "auto" leaves the value to Trainer."""
-    return lambda value: auto if word(value) == "auto" else read(value)
-
-
-def read_accelerate(keys: Keys, half: str) -> RecipeReading:
-    kind = keys.get("distributed_type", read=word, default="no")
-    if kind not in ("no", "false", "multi_gpu", "fsdp", "deepspeed"):
-        raise Unsupported(
-            f"{keys.document.path}: distributed_type {kind} is not modelled. Use MULTI_GPU, FSDP or DEEPSPEED."
-        )
-    processes, machines = keys.take("num_gpus", "num_processes"), keys.get("num_machines", read=whole, default=1)
-    if processes and machines > 1:
-        keys.set("gpus_per_node", max(1, processes // machines), "num_machines")
+def read(keys: Keys) -> None:
+    kind = keys.get("distributed_type", read=word)
+    _cards(keys, is_single=kind in ("no", "false"))
+    keys.take("alloc_conf", "alloc_conf", read=str)
     if (mode := keys.get("mixed_precision", read=word, default="no")) not in ("no", "false"):
         keys.set("autocast", "fp16" if mode == "fp16" else "bf16", "mixed_precision")
         if mode not in ("bf16", "fp16"):
-            keys.warn(f"mixed_precision {mode} is not modelled; bf16 stands in for it.")
-    common.fsdp(keys, switched_on=kind == "fsdp")
-    if kind == "deepspeed" and keys.get("deepspeed_config.deepspeed_config_file"):
-        keys.refer("deepspeed_config.deepspeed_config_file")
-    elif kind == "deepspeed":
-        _stage(
-            keys,
-            "deepspeed_config.zero_stage",
-            "deepspeed_config.offload_optimizer_device",
-            "deepspeed_config.offload_param_device",
-            2,
+            warning = f"mixed_precision {mode} is not modelled; bf16 stands in for it."
+            keys.doubt("mixed_precision", reach.OTHER_LAYERS, warning)
+    common.fsdp(keys, default_version=1, switched_on=keys.flag("use_fsdp") or kind == "fsdp")
+
+    def names(name: str) -> tuple[str, str]:
+        return name, f"deepspeed_config.{name}"
+
+    uses_deepspeed = keys.flag("use_deepspeed") or kind == "deepspeed"
+    stage = keys.get(*names("zero_stage"), read=whole, default=2)
+    devices = [keys.get(*names(f"offload_{part}_device"), read=word, default="none") for part in ("optimizer", "param")]
+    accumulation = keys.get(*names("gradient_accumulation_steps"), read=deepspeed.unless_auto(whole))
+    if uses_deepspeed and not keys.find(*names("deepspeed_config_file")):
+        deepspeed.set_stage(keys, stage, *devices, because=(*names("zero_stage"), "distributed_type"))
+        keys.set("grad_accum", accumulation, *names("gradient_accumulation_steps"))
+    keys.finish(vocabulary.LAUNCHERS)
+
+
+def _count(value: Any) -> int | None:
+    """None where the machine decides."""
+    text = word(value)
+    if text in _ALL_CARDS or UNKNOWN in text:
+        return None
+    return whole(text.rpartition(":")[2])  # torchrun's --nnodes may be a range.
+
+
+def _listed(value: Any) -> int | None:
+    """Cards as `0,1`, or as DeepSpeed's `host:0,1@other:0,1`."""
+    text = word(value)
+    if text in _ALL_CARDS or UNKNOWN in text:
+        return None
+    return len([card for card in text.replace("@", ",").split(",") if card])
+
+
+def _cards(keys: Keys, is_single: bool) -> None:
+    per_machine_keys = ("nproc_per_node", "nproc", "num_gpus")
+    machine_keys = ("nnodes", "num_nodes", "num_machines")
+    list_keys = ("include", "gpu_ids", "visible_devices")
+    per_machine, total = keys.get(*per_machine_keys, read=_count), keys.get("num_processes", read=_count)
+    machines = keys.get(*machine_keys, read=_count)
+    visible = next(filter(None, [keys.get(name, read=_listed) for name in list_keys]), None)
+    launcher = keys.get("launcher", default="")
+    if is_single:
+        keys.set("num_gpus", 1, "distributed_type")
+    elif total:
+        keys.set("num_gpus", total, "num_processes")
+    elif per_machine:
+        keys.set("num_gpus", per_machine * (machines or 1), *per_machine_keys)
+    elif launcher == "torchrun" and not keys.find(*per_machine_keys):
+        keys.set("num_gpus", machines or 1)
+    elif visible and (launcher or not keys.source.program.endswith(".py")):
+        keys.set("num_gpus", visible * (machines or 1), *list_keys)
+    elif visible and visible > 1:
+        warning = (
+            f"{keys.source.program} sees {visible} cards and has no launcher, so it replicates or splits the model in "
+            "one process. One card is modelled."
         )
-        keys.take("grad_accum", "deepspeed_config.gradient_accumulation_steps", read=_unless_auto(whole))
-    harmless = (
-        "compute_environment|same_network|main_training_function|gpu_ids|machine_rank|downcast_bf16|enable_cpu_affinity"
-    )
-    return keys.finish(
-        harmless + r"|deepspeed_config\.(zero3_init_flag|gradient_clipping|deepspeed_multinode_launcher)"
-    )
-
-
-def read_deepspeed(keys: Keys, half: str) -> RecipeReading:
-    zero = "zero_optimization."
-    if _stage(keys, f"{zero}stage", f"{zero}offload_optimizer.device", f"{zero}offload_param.device", 0):
-        for option, name in _ZERO_SIZES.items():
-            keys.take(option, zero + name, read=_unless_auto(whole, common.AUTO))
-        keys.take("zero_overlap", f"{zero}overlap_comm", read=boolean)
-    keys.take("batch_size", "train_micro_batch_size_per_gpu", read=_unless_auto(whole))
-    keys.take("grad_accum", "gradient_accumulation_steps", read=_unless_auto(whole))
-    for mode in ("fp16", "bf16"):
-        if keys.get(f"{mode}.enabled", read=_unless_auto(boolean)):
-            keys.set("autocast", mode, f"{mode}.enabled")
-    if name := keys.get("optimizer.type", read=word):
-        keys.set("optimizer", "adamw-fused", "optimizer.type")  # DeepSpeed's own Adam is fused.
-        if "adam" not in name:
-            keys.warn(f"DeepSpeed's optimizer {name} is not modelled; Adam stands in for it.")
-    unchanged = "contiguous_gradients|allgather_.*|reduce_scatter|round_robin_gradients|sub_group_size|.*pin_memory"
-    return keys.finish(
-        rf"train_batch_size|gradient_clipping|steps_per_print|zero_allow_untested_optimizer|(fp16|bf16|optimizer)\..*|{zero}({unchanged})"
-    )
-
-
-def _stage(keys: Keys, stage_key: str, optimizer_key: str, parameter_key: str, default: int) -> int:
-    stage = int(keys.get(stage_key, read=whole, default=default))
-    devices = [keys.get(key, read=word, default="none") for key in (optimizer_key, parameter_key)]
-    if stage:
-        keys.set("parallel", f"zero{stage}", stage_key)
-        offload = "all" if stage == 3 and devices[1] != "none" else "optimizer" if devices[0] != "none" else None
-        keys.set("offload", offload, optimizer_key, parameter_key)
-    if "nvme" in devices:
-        keys.warn("Offloading to NVMe is counted as host RAM.")
-    return stage
+        keys.doubt("CUDA_VISIBLE_DEVICES", reach.UNKNOWN, warning)
+    if machines and machines > 1 and "num_gpus" in keys.reading.options:
+        keys.set("gpus_per_node", max(1, keys.reading.options["num_gpus"] // machines), *machine_keys)
+    if machines is None and keys.find(*machine_keys):
+        keys.warn("Only running the script would tell how many machines there are. One is taken; give --num-gpus.")

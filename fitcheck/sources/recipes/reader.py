@@ -1,122 +1,118 @@
-"""Tells which tool a file is for, reads it and what it refers to, and combines the results into a Job."""
+"""Opens what the user gave as recipes, and finds the files that those name."""
 
-from collections.abc import Callable
+import dataclasses
+import os
+import re
+import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fitcheck.sources.recipes import axolotl, common, launchers, llama_factory, peft_adapter, torchtune, trainer
-from fitcheck.sources.recipes.document import Document, load
-from fitcheck.sources.recipes.keys import Keys, whole, word
-from fitcheck.spec.errors import FitcheckError
-from fitcheck.spec.job import LORA_OPTIONS, Job
-from fitcheck.spec.model import Model
-from fitcheck.spec.recipe import RecipeReading
+from fitcheck.sources.files import read_text
+from fitcheck.sources.recipes import evidence
+from fitcheck.sources.recipes.document import LIMIT_MIB, fields_of
+from fitcheck.sources.recipes.references import named_source, text_source
+from fitcheck.sources.recipes.source import Source, Tool
+from fitcheck.spec.errors import FitcheckError, Unsupported, did_you_mean
 
-# A tool, the keys that give it away, and its reader. The first to match wins.
-TOOLS: list[tuple[str, str, Callable[[Keys, str], RecipeReading]]] = [
-    ("peft", "peft_type", peft_adapter.read),
-    ("DeepSpeed", "zero_optimization train_micro_batch_size_per_gpu", launchers.read_deepspeed),
-    ("accelerate", "distributed_type compute_environment", launchers.read_accelerate),
-    ("Axolotl", "base_model sequence_len", axolotl.read),
-    ("torchtune", "checkpointer", torchtune.read),
-    ("LLaMA-Factory", "finetuning_type cutoff_len stage", llama_factory.read),
-    ("Trainer", "per_device_train_batch_size model_name_or_path gradient_accumulation_steps optim bf16", trainer.read),
-]
-_MOST_FILES = 16
-# An explicit option, and the options of a recipe that make way for it.
-_DISPLACES = {
-    "no_lora": (*LORA_OPTIONS, "quant", "double_quant"),
-    "qlora": ("quant", "precision", "grad_checkpoint", "no_lora", "master_weights"),
-    "quant": ("no_lora", "master_weights"),
-    "lora_r": ("no_lora", "master_weights"),
-    "lora_targets": ("no_lora", "master_weights"),
-    "flash_attn": ("attn_impl",),
-    "sdpa_backend": ("attn_impl",),
-    "checkpoint_layers": ("grad_checkpoint",),
-    "optimizer_dtype": ("optimizer",),
-    "parallel": ("offload", "sharding"),
-    "padded": ("packing",),
-    "packing": ("padded",),
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_LAUNCH_LINE = re.compile(
+    r"^[^#\n:]*\b(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|lmf|tune|swift|vllm)\s", re.M
+)
+_PYTHON_LINE = re.compile(r"^(import \w|from [\w.]+ import )", re.M)
+_CLASSES = {
+    "SFTConfig": (Tool.TRL, "trl sft"),
+    "DPOConfig": (Tool.TRL, "trl dpo"),
+    "TrainingArguments": (Tool.TRAINER, ""),
+    "LoraConfig": (Tool.PEFT, ""),
+}
+# The least that each tool needs for a LoRA job, beside the model.
+_LIKE: dict[str, tuple[Tool, dict[str, Any]]] = {
+    "trl": (Tool.TRL, {"use_peft": True}),
+    "trainer": (Tool.TRAINER, {"use_peft": True, "lora_r": 8, "max_length": 2048, "load_in_4bit": False}),
+    "axolotl": (Tool.AXOLOTL, {"adapter": "lora"}),
+    "llama-factory": (Tool.LLAMA_FACTORY, {}),
+    "torchtune": (
+        Tool.TORCHTUNE,
+        {"model._component_": "lora", "loss._component_": "LinearCrossEntropyLoss", "tokenizer.max_seq_len": 2048},
+    ),
 }
 
 
-def read_recipes(paths: list[Path], half: str = "bf16") -> list[RecipeReading]:
-    """`half` is the 16-bit dtype that the card runs, for tools that choose by the card."""
-    readings: list[RecipeReading] = []
-    pending: list[Document | Path] = list(paths)
-    while pending:
-        if len(readings) >= _MOST_FILES:
-            raise FitcheckError(
-                f"{paths[0]} refers to more than {_MOST_FILES} files, perhaps to itself. Remove the loop."
-            )
-        item = pending.pop(0)
-        keys = _read(load(item) if isinstance(item, Path) else item, half)
-        readings.append(keys.reading)
-        pending[:0] = keys.references
-    return readings
+def like_source(name: object) -> Source:
+    spelling = str(name).strip().lower().replace("_", "-").replace("llamafactory", "llama-factory")
+    if spelling not in _LIKE:
+        near = did_you_mean(spelling, _LIKE) or f" Choose from {', '.join(_LIKE)}."
+        raise FitcheckError(f"--like knows no tool named {str(name)[:60]!r}.{near}")
+    tool, values = _LIKE[spelling]
+    return Source(f"--like {spelling}", values, tool)
 
 
-def _read(document: Document, half: str) -> Keys:
-    keys = Keys(document, "launch script")
-    if document.is_script:
-        cards = keys.get("nproc_per_node", "num_gpus", read=whole)
-        nodes = keys.get("nnodes", "num_nodes", "num_machines", read=whole, default=1)
-        keys.take("num_gpus", "num_processes", default=cards and cards * nodes)
-        keys.take("alloc_conf", "alloc_conf", read=str)
-        keys.refer("config_file")
-        if keys.get("config"):  # The flags override the file that they name.
-            keys.refer("config")
-            named = keys.references.pop()
-            base = load(named) if isinstance(named, Path) else named
-            keys.document = base._replace(text=f"{document.text}\n{base.text}", is_script=True)
-            keys.values = Keys(base, "").values | keys.values
-    for tool, marks, read in TOOLS:
-        if keys.values.keys() & marks.split():
-            keys.reading.tool = tool
-            read(keys, half)
-            return keys
-    tools = "Axolotl, LLaMA-Factory, TRL, Trainer, torchtune, peft, accelerate or DeepSpeed"
-    raise FitcheckError(f"{document.path} has none of the keys of {tools}. Give the job as options instead.")
+def open_recipe(recipe: object) -> list[Source]:
+    if not isinstance(recipe, str | os.PathLike):
+        return [checked(_object_source(recipe))]
+    path = Path(recipe)
+    suffix = path.suffix.lower()
+    if suffix == ".ipynb":
+        raise _is_code(path, "a notebook", [str(path)])
+    text = read_text(path, LIMIT_MIB)
+    is_data = suffix in (".yaml", ".yml", ".json")
+    if suffix == ".py" or (not is_data and suffix not in _SCRIPT_SUFFIXES and _PYTHON_LINE.search(text)):
+        raise _is_code(path, "a Python script", ["python", str(path)])
+    if not text.strip():
+        raise FitcheckError(f"{path} is empty. Give the file that the training tool reads.")
+    if suffix in _SCRIPT_SUFFIXES or (not is_data and _LAUNCH_LINE.search(text)):
+        from fitcheck.sources.recipes.launch import script_sources  # The shell's parser is loaded for scripts alone.
+
+        job, launcher = script_sources(text, path)
+        return [checked(job), checked(launcher)]
+    source = checked(text_source(text, path, Source("", {})))
+    if name := source.values.get("accelerate_config"):
+        return [source, checked(named_source(str(name), source))]
+    return [source]
 
 
-def combine(readings: list[RecipeReading], explicit: dict[str, Any], model: Model) -> Job:
-    """A later file wins over an earlier one, but no default wins over a key, and an explicit option wins over all."""
-    options: dict[str, Any] = {}
-    for defaults in (True, False):
-        for reading in readings:
-            options |= {
-                name: value
-                for name, value in reading.options.items()
-                if (reading.sources[name] == "default") == defaults
-            }
-    if options.keys() & LORA_OPTIONS:
-        options.pop("no_lora", None)
-    for name, value in explicit.items():
-        if value and word(value) != "none":
-            options = {key: kept for key, kept in options.items() if key not in _DISPLACES.get(name, ())}
-    if "quant" in explicit and word(explicit["quant"]) in ("none", "int8"):
-        options.pop("double_quant", None)
-    options = {name: _filled(name, model) if value == common.AUTO else value for name, value in options.items()}
-    try:
-        job = Job.of(**options | explicit)
-    except FitcheckError as error:
-        raise FitcheckError(f"with {readings[0].path}: {error}") from None
-    if job.sharded and job.num_gpus == 1 and "num_gpus" not in job.given:
-        readings[0].warnings.append("The recipe shards the job but does not say over how many cards; give --num-gpus.")
-    return job
-
-
-def _filled(option: str, model: Model) -> Any:
-    """What transformers makes of "auto"."""
-    if option == "precision":
-        return common.DTYPES.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
-    hidden = next(
-        (model.text_config[key] for key in ("hidden_size", "d_model", "n_embd") if key in model.text_config), None
+def _is_code(path: Path, kind: str, command: list[str]) -> Unsupported:
+    return Unsupported(
+        f"{path} is {kind}, and --recipe runs no code. This answers for it: fitcheck run -- {shlex.join(command)}"
     )
-    if not isinstance(hidden, int):
+
+
+def _object_source(arguments: object) -> Source:
+    classes = type(arguments).__mro__
+    name = classes[0].__name__
+    known = next((cls.__name__ for cls in classes if cls.__name__ in _CLASSES), None)
+    if known is None or not dataclasses.is_dataclass(arguments):
+        raise FitcheckError(f"a recipe is a path, or one of {', '.join(_CLASSES)}, not {name}. Give one of those.")
+    tool, program = _CLASSES[known]
+    source = Source(name, fields_of(arguments), tool, "python", program=program)
+    if tool is Tool.TRAINER and any(cls.__module__.startswith("trl.") for cls in classes):
+        evidence.refuse(source, "it is for another of TRL's methods")
+    return source
+
+
+def checked(source: Source) -> Source:
+    """With its tool known, and with an FSDP config that it names written into it."""
+    source = replace(source, tool=evidence.tool_of(source))
+    evidence.check(source)
+    fsdp_config = source.values.get("fsdp_config")
+    if isinstance(fsdp_config, str) and fsdp_config:
+        return source.edited({"fsdp_config": named_source(fsdp_config, source).values})
+    return source
+
+
+def deepspeed_source(source: Source) -> Source | None:
+    """The DeepSpeed config that a recipe holds or names."""
+    if source.tool is Tool.DEEPSPEED:
         return None
-    return {
-        "zero_reduce_bucket": hidden**2,
-        "zero_prefetch_bucket": int(0.9 * hidden**2),
-        "zero_persist": 10 * hidden,
-    }.get(option)
+    if inline := source.section("deepspeed"):
+        return replace(source, values=inline, tool=Tool.DEEPSPEED)
+    for key in ("deepspeed", "deepspeed_config_file", "deepspeed_config.deepspeed_config_file"):
+        if name := source.values.get(key):
+            found = named_source(str(name), source)
+            if evidence.tool_of(found) not in (Tool.DEEPSPEED, Tool.TRAINER, None):
+                raise FitcheckError(
+                    f"{source.name}: {key} refers to another kind of recipe, perhaps to itself. Name DeepSpeed's JSON."
+                )
+            return replace(found, tool=Tool.DEEPSPEED)
+    return None

@@ -1,0 +1,231 @@
+"""Which tool and which method a recipe is for, from what it says. What is not supervised training or DPO is refused."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import NoReturn
+
+from fitcheck.sources.recipes.keys import comma_list, is_null, is_off, word
+from fitcheck.sources.recipes.source import Source, Tool
+from fitcheck.spec.errors import FitcheckError, Unsupported
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+TRAINING_KEYS = _names(
+    """per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs optim do_train use_peft
+    gradient_checkpointing lora_r lora_rank finetuning_type deepspeed max_seq_length packing"""
+)
+_TRL_KEYS = _names(
+    """use_peft packing padding_free dataset_text_field activation_offloading loss_type
+    assistant_only_loss completion_only_loss model_init_kwargs beta"""
+)
+_COMMON_TRL_KEYS = _names("max_length lora_target_modules")
+"""People's own scripts have these too, so beside a script they show TRL only if its name does."""
+# A tool, and the keys that give it away. The first to match wins.
+_MARKS = {
+    Tool.PEFT: _names("peft_type"),
+    Tool.DEEPSPEED: _names("zero_optimization train_micro_batch_size_per_gpu"),
+    Tool.ACCELERATE: _names("distributed_type compute_environment"),
+    Tool.AXOLOTL: _names("base_model sequence_len"),
+    Tool.TORCHTUNE: _names("checkpointer"),
+    Tool.LLAMA_FACTORY: _names("finetuning_type cutoff_len stage lora_target infer_backend export_dir"),
+    Tool.TRL: _TRL_KEYS,
+    Tool.TRAINER: TRAINING_KEYS | _names("model_name_or_path bf16 do_predict"),
+}
+_OTHER_TOOLS = {
+    "ms-swift": _names("tuner_type train_type sft_type tuner_backend rlhf_type quant_bits model_id_or_path use_hf"),
+    "LLaMA-Factory's v1": _names("model_class kernel_config dist_config quant_config"),
+    "Unsloth": _names("use_unsloth full_finetuning"),
+    "diffusers": _names("pretrained_model_name_or_path instance_prompt"),
+    "OpenRLHF": _names("pretrain micro_train_batch_size"),
+    "verl": _names("actor_rollout_ref"),
+    "Megatron": _names("use_mca tensor_model_parallel_size pipeline_model_parallel_size use_distributed_optimizer"),
+}
+_OTHER_PROGRAMS = {"swift": "ms-swift", "megatron": "ms-swift", "unsloth": "Unsloth", "verl": "verl"}
+# The keys that only another method has, in TRL, Axolotl, LLaMA-Factory and torchtune.
+_OTHER_METHODS = {
+    "distillation": _names(
+        """teacher_model_name_or_path teacher_model teacher_model_init_kwargs teacher_checkpointer teacher_model_path
+        teacher lmbda seq_kd kd_trainer kd_loss kd_ratio"""
+    ),
+    "GRPO or another method that generates": _names(
+        """num_generations reward_funcs reward_weights use_vllm vllm_mode scale_rewards generation_batch_size
+        steps_per_generation num_ppo_epochs rloo_k kl_coef missing_eos_penalty reward_model_path
+        reward_model_name_or_path"""
+    ),
+    "KTO": _names("desirable_weight undesirable_weight"),
+    "CPO": _names("cpo_alpha"),
+    "reward modelling": _names("center_rewards_coefficient reward_model process_reward_model"),
+}
+# The keys by which a tool chooses its method, and the values that are modelled. Each may be left out.
+_METHOD_KEYS: dict[Tool, dict[str, tuple[str, ...]]] = {
+    Tool.AXOLOTL: {"rl": ("dpo", "ipo"), "adapter": ("lora", "qlora"), "trainer_cls": ()},
+    Tool.LLAMA_FACTORY: {
+        "stage": ("pt", "sft", "dpo"),
+        "finetuning_type": ("lora", "full"),
+        "pref_loss": ("sigmoid", "hinge", "ipo", "kto_pair"),
+        **dict.fromkeys(("use_kt", "use_hyper_parallel", "use_asft_loss", "ref_model"), ()),
+    },
+    Tool.TORCHTUNE: {
+        "loss._component_": ("linearcrossentropyloss", "cewithchunkedoutputloss", "crossentropyloss", "dpoloss")
+    },
+    Tool.PEFT: {"peft_type": ("lora",)},
+    Tool.ACCELERATE: {"distributed_type": ("multi_gpu", "fsdp", "deepspeed")},
+}
+_METHOD_WORDS = _names(
+    "grpo gspo dapo ppo rloo kto orpo cpo simpo bco xpo nash online reward rm prm gkd kd distill distillation"
+)
+_SIDE_WORDS = _names(
+    "eval evaluate evaluation predict infer inference generate merge export convert prepare preprocess download upload"
+)
+_DPO_KEYS = _names("f_divergence_type ld_alpha rpo_alpha use_weighting discopop_tau reference_free loss_weights")
+_DPO_LOSSES = _names(
+    "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop"
+)
+_TORCHTUNE_RECIPES = re.compile(r"(lora|full)_(finetune|dpo)_(single_device|distributed)(\.py)?")
+
+
+def refuse(source: Source, seen: str) -> NoReturn:
+    raise Unsupported(
+        f"{source.name}: {seen}, which is not modelled. A recipe must be supervised fine-tuning or DPO, with LoRA or "
+        f"all weights. This answers for any job: {run_line(source)}"
+    )
+
+
+def run_line(source: Source) -> str:
+    path = shlex.quote(source.name)
+    usual = {
+        Tool.AXOLOTL: f"axolotl train {path}",
+        Tool.LLAMA_FACTORY: f"llamafactory-cli train {path}",
+        Tool.TORCHTUNE: f"tune run RECIPE --config {path}",
+    }
+    command = source.run_command or (usual.get(source.tool) if source.tool else None)
+    return f"fitcheck run -- {command or 'YOUR COMMAND'}"
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.split(r"[^a-z]+", name.rpartition("/")[2].lower()))
+
+
+def serves(program: str) -> bool:
+    return program.startswith(("vllm", "sglang")) or program == "trl vllm-serve"
+
+
+def names_another_tool(program: str) -> bool:
+    return serves(program) or bool(_words_of(program) & _OTHER_PROGRAMS.keys())
+
+
+def is_side_script(program: str) -> bool:
+    words = _words_of(program)
+    return bool(words & _SIDE_WORDS) and not words & {"train", "finetune", "sft", "dpo"}
+
+
+def refuse_other_programs(source: Source, words: list[str]) -> None:
+    program = source.program
+    if serves(program):
+        model = shlex.quote(words[0]) if words and not words[0].startswith("-") else "MODEL"
+        raise Unsupported(
+            f"{source.name} starts a server with `{program}`, not a training job. "
+            f"This answers for it: fitcheck infer {model} --runtime vllm"
+        )
+    if others := _words_of(program) & _OTHER_PROGRAMS.keys():
+        refuse(source, f"`{program}` is a job of {_OTHER_PROGRAMS[min(others)]}")
+    if program.startswith("tune ") and not _TORCHTUNE_RECIPES.fullmatch(program.removeprefix("tune ")):
+        refuse(source, f"it starts `{program}`")
+    if program.startswith("trl ") and program not in ("trl sft", "trl dpo"):
+        refuse(source, f"it starts `{program}`")
+
+
+def tool_of(source: Source) -> Tool | None:
+    if source.tool:
+        return source.tool
+    names = {name.partition(".")[0] for name in source.values}
+    if (
+        "train_batch_size" in names
+        and names & {"fp16", "bf16", "optimizer"}
+        and source.section("bf16") | source.section("fp16")
+    ):
+        return Tool.DEEPSPEED
+    tool = next((tool for tool, marks in _MARKS.items() if names & marks), None)
+    is_own_script = bool(source.program) and not _words_of(source.program) & {"sft", "dpo"}
+    is_trls_script = Path(source.program).name in ("sft.py", "dpo.py") or "trl/" in source.program
+    if tool is Tool.TRAINER and (is_trls_script or (names & _COMMON_TRL_KEYS and not is_own_script)):
+        return Tool.TRL
+    return tool
+
+
+def check(source: Source) -> None:
+    """Refuses a recipe that is not a job that fitcheck models."""
+    stated = {name.partition(".")[0]: value for name, value in source.values.items() if not is_off(value)}
+    if word(stated.get("use_gradient_checkpointing")) == "unsloth":
+        refuse(source, "use_gradient_checkpointing is a key of Unsloth")
+    for other, marks in _OTHER_TOOLS.items():
+        if found := sorted(marks & stated.keys()):
+            refuse(source, f"{found[0]} is a key of {other}")
+    if "model" in stated and source.section("peft_config"):
+        refuse(source, "peft_config is a key of LLaMA-Factory's v1")
+    for method, marks in _OTHER_METHODS.items():
+        if found := sorted(marks & stated.keys()):
+            refuse(source, f"{' with '.join(found[:3])} asks for {method}")
+    tool = tool_of(source)
+    if tool is None:
+        raise FitcheckError(
+            f"{source.name} has none of the keys of Axolotl, LLaMA-Factory, TRL, Trainer, torchtune, peft, accelerate "
+            f"or DeepSpeed. Give the job as options, or run it: {run_line(source)}"
+        )
+    for key, modelled in _METHOD_KEYS.get(tool, {}).items():
+        value = source.values.get(key)
+        if not is_off(value) and word(value).rpartition(".")[2] not in modelled:
+            refuse(source, f"{key} is {str(value)[:80]}")
+    if tool in (Tool.TRL, Tool.TRAINER):
+        _check_script(source)
+    if tool in (Tool.TRL, Tool.TRAINER, Tool.LLAMA_FACTORY):
+        _check_that_it_trains(source, tool)
+
+
+def is_dpo(source: Source) -> bool:
+    """For TRL and Trainer, whose files do not name their method."""
+    if "dpo" in _words_of(source.program or source.name):
+        return True
+    losses = word(comma_list(source.values.get("loss_type"))).split(",")
+    stated = {name for name, value in source.values.items() if not is_null(value)}
+    return "sft" not in _words_of(source.program) and bool(_DPO_KEYS & stated or _DPO_LOSSES.intersection(losses))
+
+
+def _check_script(source: Source) -> None:
+    name = source.program or source.name
+    words = _words_of(name)
+    if "sft" not in words and (methods := sorted(words & _METHOD_WORDS)):
+        refuse(source, f"the name {Path(name).name} says {methods[0]}")
+    if source.program and is_side_script(source.program):
+        refuse(source, f"by its name, {source.program} does not train")
+    for key in ("beta", "max_completion_length", "max_prompt_length"):
+        if not is_null(source.values.get(key)) and not is_dpo(source):
+            raise Unsupported(
+                f"{source.name}: {key} belongs to DPO, KTO, GRPO and others, and nothing says which this is. "
+                f"For DPO, add loss_type: sigmoid or give the launch line. For any job: {run_line(source)}"
+            )
+
+
+def _check_that_it_trains(source: Source, tool: Tool) -> None:
+    if source.syntax == "python" or not is_off(
+        source.values.get("do_train")
+    ):  # An object's do_train is off unless set.
+        return
+    if "do_train" in source.values and tool is not Tool.TRL:
+        refuse(source, "do_train is off, so it is a job without training")
+    others = ["do_predict"]
+    if tool is Tool.LLAMA_FACTORY:
+        others += ["do_eval", "infer_backend", "export_dir", "task"]
+    for key in others:
+        if not is_off(source.values.get(key)):
+            refuse(source, f"{key} without do_train is a job without training")
+    if tool is Tool.LLAMA_FACTORY and not source.values.keys() & {
+        "stage",
+        "dataset",
+        *TRAINING_KEYS - {"finetuning_type"},
+    }:
+        refuse(source, "with neither do_train nor stage it is a job without training")

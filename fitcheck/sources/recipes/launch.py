@@ -1,0 +1,220 @@
+"""The training job that a script's command starts: its program, its keys and its cards."""
+
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fitcheck.sources.recipes import evidence
+from fitcheck.sources.recipes.document import flattened, normal, parse_yaml
+from fitcheck.sources.recipes.references import named_source, search_folders
+from fitcheck.sources.recipes.shell import PROGRAM, Command, read_script
+from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
+from fitcheck.spec.errors import FitcheckError
+
+_LAUNCHERS = {
+    "torchrun": "torchrun",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "accelerate": "accelerate",
+    "accelerate.commands.launch": "accelerate",
+    "deepspeed": "deepspeed",
+    "deepspeed.launcher.runner": "deepspeed",
+}
+_MODULE_FLAGS = ("-m", "--module")
+_TOOLS = {
+    "trl": Tool.TRL,
+    "axolotl": Tool.AXOLOTL,
+    "llamafactory": Tool.LLAMA_FACTORY,
+    "llamafactory-cli": Tool.LLAMA_FACTORY,
+    "lmf": Tool.LLAMA_FACTORY,
+    "tune": Tool.TORCHTUNE,
+}
+_SIDE_TASKS = frozenset(
+    """preprocess merge-lora merge_lora merge-sharded-fsdp-weights fetch quantize inference evaluate lm-eval export chat
+    api webchat webui eval env version download ls cp cat validate config""".split()  # noqa: SIM905
+)
+"""The tools' commands that do not train."""
+_CONFIGS = (".yaml", ".yml", ".json")
+_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
+_OVERRIDE = re.compile(r"(~?)([A-Za-z_][\w.]*)(?:=(.*))?", re.S)
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+"""torch takes the first that is set."""
+
+
+class Launch(NamedTuple):
+    command: Command
+    launcher: str
+    """torchrun, accelerate or deepspeed; empty where the program is started directly."""
+    launcher_words: list[str]
+    program: str
+    """A tool and its command, such as `trl sft`, or a script's path."""
+    words: list[str]
+
+
+def script_sources(text: str, path: Path) -> list[Source]:
+    """The job's keys, and then the launcher's."""
+    script = read_script(text, path)
+    launches = [launch for command in script.commands if (launch := _launch(command))]
+    run_command = shlex.join(["bash", str(path)])
+    candidates = [launch for launch in launches if _may_train(launch)]
+    trainings = [launch for launch in candidates if not evidence.serves(launch.program)] or candidates
+    if not trainings:
+        raise FitcheckError(
+            f"{path} starts no training job that fitcheck can read. "
+            f"To find out by running it: fitcheck run -- {run_command}"
+        )
+    launch = trainings[0]
+    other = next((other for other in trainings if other[1:] != launch[1:]), None)
+    if other:
+        lines = dict.fromkeys([launch.command.line, other.command.line])
+        raise FitcheckError(
+            f"{path} starts more than one job, at line {' and line '.join(map(str, lines))}. "
+            "Give each launch in a file of its own."
+        )
+    blank = Source(
+        str(path),
+        {},
+        syntax="flags",
+        program=launch.program,
+        started_as_module="-m" in launch.command.words,
+        run_command=run_command,
+        folders=search_folders(path, launch.command.folder),
+        written=script.written,
+    )
+    evidence.refuse_other_programs(blank, launch.words)
+    job = _job_source(launch, blank)
+    unknown = {f"${name}": True for name in script.unset}  # Each may hold flags, where the script is really run.
+    return [replace(job, values=job.values | unknown), _launcher_source(launch, job, blank)]
+
+
+def _launch(command: Command) -> Launch | None:
+    program, *words = command.words
+    name = program.rpartition("/")[2]
+    if not PROGRAM.fullmatch(name) and UNKNOWN not in program:
+        return None
+    if name.startswith("python") or UNKNOWN in program:
+        _, name, words = _split_at_program(words)
+    launcher, launcher_words = _LAUNCHERS.get(name, ""), []
+    if launcher:
+        launcher_words, name, words = _split_at_program(words)
+    if not name:
+        return None
+    if name == "tune" and words[:1] == ["run"]:
+        recipe = next((index for index, word in enumerate(words) if re.fullmatch(r"[a-z][\w/]*_[\w/.]*", word)), 0)
+        return Launch(
+            command, "torchrun" if recipe > 1 else "", words[1:recipe], f"tune {words[recipe]}", words[recipe + 1 :]
+        )
+    if name.endswith(".py"):
+        return Launch(command, launcher, launcher_words, name, words)
+    package, *modules = name.split(".")
+    if modules and modules[-1] not in ("cli", "main"):
+        return Launch(
+            command, launcher, launcher_words, f"{package} {modules[-1]}" if package in _TOOLS else name, words
+        )
+    if "--" in words and package == "axolotl":  # What follows is for the launcher that Axolotl starts.
+        launcher_words, words = words[words.index("--") + 1 :], words[: words.index("--")]
+    if words and not words[0].startswith("-"):
+        return Launch(command, launcher, launcher_words, f"{package} {words[0]}", words[1:])
+    return Launch(command, launcher, launcher_words, package, words)
+
+
+def _split_at_program(words: list[str]) -> tuple[list[str], str, list[str]]:
+    """A launcher's own words, the script or module that it starts, and that program's words."""
+    for index, word in enumerate(words):
+        is_module = any(flag in words[:index] for flag in _MODULE_FLAGS) and re.fullmatch(r"[a-z_][\w.]*", word)
+        if word.endswith(".py") or (is_module and ("." in word or words[index - 1] in _MODULE_FLAGS)):
+            return words[:index], word, words[index + 1 :]
+    return words, "", []
+
+
+def _may_train(launch: Launch) -> bool:
+    name, _, action = launch.program.partition(" ")
+    if name in _TOOLS:
+        return action not in _SIDE_TASKS
+    if launch.launcher or evidence.names_another_tool(launch.program):
+        return True
+    keys = {normal(flag[1]) for word in launch.words if (flag := _FLAG.fullmatch(word))}
+    has_recipe = any(word.endswith((".yaml", ".yml")) for word in launch.words)
+    return bool(keys & evidence.TRAINING_KEYS) or (has_recipe and not evidence.is_side_script(launch.program))
+
+
+def _job_source(launch: Launch, blank: Source) -> Source:
+    """The file that the command names, under the command's own keys."""
+    tool = _TOOLS.get(launch.program.partition(" ")[0])
+    words = list(launch.words)
+    config = words.pop(0) if words and words[0].endswith(_CONFIGS) else None
+    overrides = _overrides(words, blank)
+    flags = _flags([word for word in words if not _is_override(word, words)], blank)
+    config = config or flags.pop("config", None)
+    if config is None:
+        return replace(blank, values=flags | overrides, tool=tool, overridden=frozenset(flags | overrides))
+    base = named_source(str(config), blank).edited(flags | overrides)
+    return replace(
+        base,
+        tool=tool,
+        overridden=frozenset(flags | overrides),
+        program=launch.program,
+        started_as_module=blank.started_as_module,
+    )
+
+
+def _is_override(word: str, words: list[str]) -> bool:
+    """A `key=value` word is OmegaConf's override, unless it is the value of the flag before it."""
+    index = words.index(word)
+    is_value = index > 0 and words[index - 1].startswith("--") and "=" not in words[index - 1]
+    return bool(_OVERRIDE.fullmatch(word)) and ("=" in word or word.startswith("~")) and not is_value
+
+
+def _overrides(words: list[str], source: Source) -> dict[str, Any]:
+    found = [_OVERRIDE.fullmatch(word) for word in words if _is_override(word, words)]
+    return flattened({match[2]: _value(match[3] or "null", source) for match in found if match})
+
+
+def _flags(words: list[str], source: Source) -> dict[str, Any]:
+    """As argparse reads them: a flag takes the words up to the next, and a later one wins."""
+    flags: dict[str, list[str]] = {}
+    values: list[str] = []
+    unknown: dict[str, Any] = {}
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            name = normal(flag[1])
+            values = [] if flag[2] is None else [flag[2]]
+            if name.startswith("no_") and name != "no_cuda":
+                name, values = name.removeprefix("no_"), ["false"]
+            flags[name] = values
+        elif word == UNKNOWN and (values or not flags):  # It is no flag's value, so it may hold flags.
+            unknown[UNKNOWN] = True
+        elif re.fullmatch(r"-[A-Za-z]", word):
+            values = []
+        else:
+            values.append(word)
+    return flattened({name: _flag_value(values, source) for name, values in flags.items()}) | unknown
+
+
+def _flag_value(words: list[str], source: Source) -> Any:
+    if not words:
+        return True
+    return _value(words[0], source) if len(words) == 1 else words
+
+
+def _value(text: str, source: Source) -> Any:
+    """Lists, objects and truth values are parsed. Numbers stay text, for the key's reader to judge."""
+    if text.startswith(("{", "[")) and text.endswith(("}", "]")):
+        return parse_yaml(text, Path(source.name))
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+def _launcher_source(launch: Launch, job: Source, blank: Source) -> Source:
+    words = [word for word in launch.launcher_words if word not in _MODULE_FLAGS]
+    values = _flags(words, blank) | {"launcher": launch.launcher}
+    values.pop(UNKNOWN, None)
+    environment = launch.command.environment
+    values["alloc_conf"] = next((environment[name] for name in _ALLOCATOR_VARIABLES if name in environment), None)
+    values["visible_devices"] = environment.get("CUDA_VISIBLE_DEVICES")
+    if evidence.tool_of(job) is Tool.LLAMA_FACTORY and not launch.launcher:  # It hands these to torchrun.
+        values |= {name.lower(): environment[name] for name in ("NPROC_PER_NODE", "NNODES") if name in environment}
+    if config := values.get("config_file") or job.values.get("accelerate_config"):
+        return replace(named_source(str(config), blank).edited(values), tool=Tool.ACCELERATE, program=launch.program)
+    return replace(blank, values=values, tool=Tool.LAUNCHER)

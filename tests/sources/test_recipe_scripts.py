@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from recipe_files import AXOLOTL, FACTORY, MODEL, TORCHTUNE, TRL, assert_has, read
+
+from fitcheck.sources.recipes.shell import read_script
+from fitcheck.spec.errors import FitcheckError
+
+SFT = f"sft.py --model_name_or_path {MODEL} --use_peft"
+SCRIPTS = {
+    "quotes": r"""a='x  y'; trl $a "$a" '$a' "\$a \"b\"" c\ d --e="$a"z "" $none "${a} ${a}" a#b # c""",
+    "lines": 'args="\n  --a 1 \\\n  --b ${c:-2}"\ntrl \\\n  $args \\\n  --d',
+    "arrays": 'a=(--x "1 2"\n # no\n --y); a+=(3); s=a; s+=b; trl "${a[@]}" ${a[1]} ${#a[@]} $s',
+    "defaults": 'e=; : ${n:=4}; trl ${e:-a} ${e-b} ${n:+--set} ${none:+c} "${none:-$n}" ${1:-first}',
+    "arithmetic": "n=4; m=$((128 / (n * 2) + $n)); trl $m",
+    "wrappers": """nohup env A=1 bash -c 'trl "$A" b' > log 2>&1 & wait""",
+    "redirection": "trl a > log b 2>&1 c | cat",
+    "conditions": "m=b; if [ $m = a ]; then x=1; elif [[ -n $m ]]; then x=2; else x=3; fi; [ -z $m ] && x=4; trl $x",
+    "functions": 'go() { local b=$1; trl --batch $b "$@"; }; for n in 1 2; do go $n x; done',
+    "here-document": 'n=3\nbash <<END\ntrl $n "a b"\nEND',
+    "one command's variable": "a=1; a=2 trl $a; trl $a",
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_words_are_those_that_bash_makes(name, tmp_path):
+    recorder = tmp_path / "trl"
+    recorder.write_text(
+        f"#!{sys.executable} -S\nimport json, sys\nprint(json.dumps(sys.argv[1:]), file=open('calls', 'a'))"
+    )
+    recorder.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(["bash", "-c", SCRIPTS[name]], env=variables, check=True)
+    real = [json.loads(line) for line in Path("calls").read_text().splitlines()]
+    commands = read_script(SCRIPTS[name], Path("a.sh")).commands
+    assert [command.words[1:] for command in commands if command.words[0] == "trl"] == real
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("llamafactory-cli train lf.yaml cutoff_len=96 bf16=false", {"seq_len": 96, "autocast": "off"}),
+        ("CUDA_VISIBLE_DEVICES=0,1,2 llamafactory-cli train lf.yaml", {"num_gpus": 3}),
+        (
+            "export CUDA_VISIBLE_DEVICES=4,5\naxolotl train ax.yaml --micro-batch-size 3",
+            {"num_gpus": 2, "batch_size": 3},
+        ),
+        ("axolotl preprocess ax.yaml\naxolotl train ax.yaml -- --nproc_per_node=4", {"num_gpus": 4}),
+        ("accelerate launch --num_processes 2 -m axolotl.cli.train ax.yaml", {"num_gpus": 2, "alloc_conf": ""}),
+        (
+            "tune run --nnodes 2 --nproc-per-node 4 lora_finetune_distributed --config tt.yaml model.lora_rank=2",
+            {"num_gpus": 8, "parallel": "fsdp2", "lora_r": 2},
+        ),
+        ("trl sft --config trl.yaml --no_gradient_checkpointing", {"grad_checkpoint": False, "batch_size": 1}),
+        ("trl dpo --config trl.yaml --accelerate_config zero3", {"loop": "dpo", "parallel": "zero3", "num_gpus": 8}),
+        (
+            f"deepspeed --include localhost:0,1 {SFT} --deepspeed ds_z2_config.json",
+            {"num_gpus": 2, "parallel": "zero2"},
+        ),
+        (f"accelerate launch --use_fsdp --fsdp_version 2 --num_processes 4 {SFT}", {"parallel": "fsdp2"}),
+        (f"srun -N1 python -u -m torch.distributed.run --nproc-per-node=2 {SFT}", {"num_gpus": 2}),
+        (f"python {SFT} \\ \n  # --max_length 9 \\\n  --max_length 64", {"seq_len": 64}),
+        (f"PYTORCH_ALLOC_CONF=max_split_size_mb:64 python {SFT}", {"alloc_conf": "max_split_size_mb:64"}),
+        (f"python train.py --model_name_or_path {MODEL} --max_length 64 --learning_rate 1", {"loop": "trainer"}),
+        (
+            f"n=77\ncat > new.yaml <<END\nbase_model: {MODEL}\nsequence_len: $n\nfsdp_config:\n  fsdp_version: 2\nEND\n"
+            "axolotl train new.yaml",
+            {"seq_len": 77, "parallel": "fsdp2"},
+        ),
+    ],
+    ids=range(15),
+)
+def test_a_launch_line_as_the_tool_reads_it(script, expected):
+    files = {"lf.yaml": FACTORY, "ax.yaml": AXOLOTL, "tt.yaml": TORCHTUNE, "trl.yaml": TRL, "a.sh": script}
+    request = read(files, ["a.sh"])
+    assert_has(request.job, **expected)
+    assert not [line for line in request.warnings if "Not known" in line]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (f"python {SFT} --max_length 8192\npython {SFT}", "more than one job, at line 1 and line 2"),
+        (f"for n in 1 2; do python {SFT} --lora_r $n; done", "more than one job"),
+        (f"if [ -f big ]; then n=8; else n=1; fi\npython {SFT} --lora_r $n", "lora_r is"),
+        (f"python {SFT} --max_length $LENGTH_THAT_IS_NOT_SET", "max_length is"),
+        (f"echo\npython {SFT} 'open", "line 2"),
+        ("f() { f; }; f", "nested too deeply"),
+        ("a=xx\n" + "a=$a$a\n" * 40, "limit"),
+        ("pip install trl", "no training job"),
+    ],
+    ids=range(8),
+)
+def test_a_script_that_is_not_understood_gives_no_job(script, cause):
+    with pytest.raises(FitcheckError, match=cause):
+        read({"a.sh": script})
+
+
+def test_a_variable_that_may_hold_flags_is_named():
+    assert "$MORE_FLAGS" in read({"a.sh": f"python {SFT} $MORE_FLAGS"}).warnings[0]
