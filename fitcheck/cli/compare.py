@@ -42,7 +42,8 @@ def compare(
     with output.working("Predicting the runs"):
         result = api.compare(*runs, baseline=baseline, engine=engine, calibration=calibration, cache=not no_cache)
     output.warn(result.skipped, "skipped")
-    output.warn(result.notes, "note")
+    if as_json or markdown or as_csv:
+        output.warn(result.notes, "note")
     output.save_html(result, html)
     if as_json:
         output.show_json(result)

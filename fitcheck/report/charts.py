@@ -1,16 +1,23 @@
-"""Plotly figures, as plain data. Plotly reads a few HTML tags in labels, so every name is escaped."""
+"""The charts of a page, drawn by Matplotlib as SVG that takes the page's colours and needs no script."""
 
-from html import escape
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fitcheck.report.comparison import truth_name
+from rich.console import Group, RenderableType
+
 from fitcheck.report.text import mib, printable
-from fitcheck.spec.estimate import COMPONENTS, Footprint, Share, Verdict
-from fitcheck.spec.plan import Cell
-from fitcheck.spec.run import TIERS, Comparison
+from fitcheck.spec.estimate import COMPONENTS, Footprint, Moment, Share
+from fitcheck.spec.run import TIERS, ComparedRun
 
-Figure = dict[str, Any]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Tips = dict[str, str]
+"""What the pointer shows over a shape, by the shape's id."""
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = {
     "weight": "#0072b2",
@@ -21,178 +28,162 @@ _COLOURS = {
     "overhead": "#999999",
 }
 _LIMIT, _NEUTRAL = "#d55e00", "#888888"
-_VERDICTS = {Verdict.FITS: "#2e9e6b", Verdict.TIGHT: "#d9a400", Verdict.OOM: "#c8553d"}
+_INK = "#010101"
+"""Stands for the page's text colour, for which Matplotlib has no name."""
+_WIDTH_INCHES = 9
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fitcheck",  # The same result gives the same page.
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "text.color": _INK,
+    "axes.labelcolor": _INK,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "axes.edgecolor": _NEUTRAL,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": _NEUTRAL,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+}
+_THOUSANDS = "{x:,.0f}"
+_FARTHEST_CARD = 4
+"""A card more than this many times the peak is left off the chart, whose step it would flatten."""
+_NARROWEST_PHASE = 0.06
+"""The share of the timeline that has room for a name."""
+_MOST_POINTS = 600
 
 
-def _label(name: str) -> str:
-    return escape(printable(name), quote=False)
+@dataclass
+class Chart:
+    """A part of a view that a page draws, and that a terminal shows in its own way or not at all."""
+
+    title: str
+    height_inches: float
+    draw: Callable[["Axes"], Tips]
+    in_terminal: RenderableType | None = None
+
+    def __rich__(self) -> RenderableType:
+        return Group() if self.in_terminal is None else self.in_terminal
+
+    def svg(self) -> str:
+        from matplotlib import style
+        from matplotlib.figure import Figure
+
+        written = io.StringIO()
+        with style.context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
+            figure = Figure(figsize=(_WIDTH_INCHES, self.height_inches), layout="constrained")
+            tips = self.draw(figure.add_subplot())
+            no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            figure.savefig(written, format="svg", transparent=True, metadata=no_metadata)
+        return _for_a_page(written.getvalue(), tips)
 
 
-def timeline(answer: Footprint) -> Figure:
+def _for_a_page(svg: str, tips: Tips) -> str:
+    from xml.etree import ElementTree
+
+    root = ElementTree.fromstring(svg)
+    for element in list(root.iter()):
+        # Inside HTML, SVG needs no namespaces.
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        if "style" in element.attrib:
+            element.attrib["style"] = element.attrib["style"].replace(_INK, "currentColor")
+        if tip := tips.get(element.attrib.pop("id", "") if element.tag == "g" else ""):
+            element.set("class", "tip")
+            ElementTree.SubElement(element, "title").text = tip
+    del root.attrib["width"], root.attrib["height"]
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def timeline(answer: Footprint, in_terminal: RenderableType) -> Chart:
+    return Chart("Memory through the step", 3.8, lambda axes: _draw_timeline(axes, answer), in_terminal)
+
+
+def _draw_timeline(axes: "Axes", answer: Footprint) -> Tips:
     moments = answer.timeline
-    steps = list(range(len(moments)))
-    data: list[Figure] = [
-        {
-            "name": label,
-            "x": steps,
-            "y": sizes,
-            "stackgroup": "tensors",
-            "line": {"width": 0, "color": _COLOURS[kind]},
-            "fillcolor": _COLOURS[kind],
-            "hovertemplate": "%{y:,.0f} MiB",
-        }
-        for kind, label in COMPONENTS.items()
-        if any(sizes := [moment.components_mib.get(kind, 0) for moment in moments])
-    ]
-    names = ["".join(f"<br>{_label(name)}" for name in moment.largest) for moment in moments]
+    times = range(len(moments))
+    sizes = {kind: [moment.components_mib.get(kind, 0) for moment in moments] for kind in COMPONENTS}
+    present = [kind for kind in COMPONENTS if any(sizes[kind])]
+    if present:
+        labels, colours = [COMPONENTS[kind] for kind in present], [_COLOURS[kind] for kind in present]
+        axes.stackplot(times, [sizes[kind] for kind in present], labels=labels, colors=colours, linewidth=0)
+    axes.plot(times, [moment.reserved_mib for moment in moments], ":", color=_NEUTRAL, label="reserved")
+    top = max(1, *(max(moment.reserved_mib, moment.allocated_mib) for moment in moments))
     room = answer.gpu.capacity_mib - answer.predicted.context_mib
-    highest = max(max(moment.reserved_mib, moment.allocated_mib) for moment in moments)
-    top = max(highest, room) if room < 4 * highest else highest  # A far larger card would flatten the step.
-    data += [
-        {
-            "name": "reserved",
-            "x": steps,
-            "y": [it.reserved_mib for it in moments],
-            "text": names,
-            "mode": "lines",
-            "line": {"color": _NEUTRAL, "dash": "dot"},
-            "hovertemplate": "%{y:,.0f} MiB<br><b>largest activations</b>%{text}",
-        },
-        {
-            "name": f"card less context, {room:,.0f}",
-            "x": [0, steps[-1]],
-            "y": [room, room],
-            "mode": "lines",
-            "line": {"color": _LIMIT},
-            "hoverinfo": "skip",
-        },
-    ]
-    phases = [
-        (phase, [at for at, _ in group]) for phase, group in groupby(enumerate(moments), key=lambda pair: pair[1].phase)
-    ]
-    borders = [
-        {
-            "type": "line",
-            "x0": ats[0],
-            "x1": ats[0],
-            "yref": "paper",
-            "y0": 0,
-            "y1": 1,
-            "line": {"color": _NEUTRAL, "width": 1},
-        }
-        for _, ats in phases[1:]
-    ]
-    axis = {
-        "tickvals": [(ats[0] + ats[-1]) / 2 for _, ats in phases],
-        "ticktext": [phase for phase, _ in phases],
-        "showgrid": False,
-        "unifiedhovertitle": {"text": " "},
-    }
-    layout = {
-        "height": 420,
-        "hovermode": "x unified",
-        "shapes": borders,
-        "xaxis": axis,
-        "yaxis": {"title": {"text": "MiB"}, "range": [0, 1.05 * top]},
-    }
-    return {"title": "Memory through the step", "data": data, "layout": layout}
+    if room < _FARTHEST_CARD * top:
+        axes.axhline(room, color=_LIMIT, label=f"card less context, {room:,.0f}")
+        top = max(top, room)
+    _mark_phases(axes, moments)
+    axes.set(ylabel="MiB", ylim=(0, 1.05 * top), xlim=(0, max(1, len(moments) - 1)))
+    axes.yaxis.set_major_formatter(_THOUSANDS)
+    axes.grid(axis="y")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
+    tips = {}
+    for at, moment in enumerate(moments):
+        axes.axvspan(at - 0.5, at + 0.5, color=_INK, alpha=0, linewidth=0, gid=f"moment{at}")
+        tips[f"moment{at}"] = _describe(moment)
+    return tips
 
 
-def bars(title: str, shares: list[Share]) -> Figure:
-    """Names sit above their bars, which leaves a narrow screen its width."""
-    rows = list(range(len(shares)))
-    names = [
-        {
-            "x": 0,
-            "y": row,
-            "yshift": 14,
-            "xanchor": "left",
-            "showarrow": False,
-            "text": f"{_label(it.name)}: {mib(it.mib)} MiB",
-        }
-        for row, it in enumerate(shares)
-    ]
-    data = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "x": [it.mib for it in shares],
-            "y": rows,
-            "width": 0.3,
-            "marker": {"color": _COLOURS["weight"]},
-            "hoverinfo": "skip",
-        }
-    ]
-    layout = {
-        "height": 50 + 36 * len(shares),
-        "annotations": names,
-        "yaxis": {"visible": False, "range": [len(shares) - 0.5, -0.8]},
-        "xaxis": {"title": {"text": "MiB"}},
-    }
-    return {"title": title, "data": data, "layout": layout}
+def _mark_phases(axes: "Axes", moments: list[Moment]) -> None:
+    middles, names, start = [], [], 0
+    for phase, group in groupby(moment.phase for moment in moments):
+        length = len(list(group))
+        if start:
+            axes.axvline(start, color=_NEUTRAL, linewidth=0.8)
+        if length >= _NARROWEST_PHASE * len(moments) or start + length == len(moments):
+            middles.append(start + (length - 1) / 2)
+            names.append(phase)
+        start += length
+    axes.set_xticks(middles, names)
+    axes.tick_params(axis="x", length=0)
 
 
-def predicted_against_measured(comparison: Comparison) -> Figure:
-    data: list[Figure] = []
-    for tier, colour, symbol in zip(
-        TIERS, ("weight", "activation", "gradient"), ("circle", "diamond-open", "cross-thin-open"), strict=True
-    ):
-        points = [(run, check) for run in comparison.runs for check in run.tiers if check.name == tier]
-        data.append(
-            {
-                "name": tier,
-                "mode": "markers",
-                "marker": {"color": _COLOURS[colour], "symbol": symbol, "size": 9},
-                "x": [check.measured for _, check in points],
-                "y": [check.predicted for _, check in points],
-                "text": [
-                    f"{_label(run.model_id)}<br>{_label(run.config)}<br>{check.error_pct:+.2f}%"
-                    for run, check in points
-                ],
-                "hovertemplate": "%{text}",
-            }
-        )
-    top = 1.05 * max((size for trace in data for size in trace["x"] + trace["y"]), default=1)
-    data.append(
-        {
-            "name": "exact",
-            "x": [0, top],
-            "y": [0, top],
-            "mode": "lines",
-            "line": {"color": _NEUTRAL, "width": 1},
-            "hoverinfo": "skip",
-        }
-    )
-    up, across = ("this run", "baseline") if comparison.baseline else ("predicted", truth_name(comparison.runs))
-    layout = {"height": 460, "xaxis": {"title": {"text": f"{across}, MiB"}}, "yaxis": {"title": {"text": f"{up}, MiB"}}}
-    return {"title": f"{up.capitalize()} against {across}", "data": data, "layout": layout}
+def _describe(moment: Moment) -> str:
+    lines = [f"{moment.phase}: {mib(moment.allocated_mib)} MiB of tensors, {mib(moment.reserved_mib)} reserved"]
+    lines += [f"{name}: {mib(size)}" for kind, name in COMPONENTS.items() if (size := moment.components_mib.get(kind))]
+    if moment.largest:
+        lines += ["largest activations:", *map(printable, moment.largest)]
+    return "\n".join(lines)
 
 
-def fit_map(title: str, cells: list[Cell]) -> Figure:
-    order = list(_VERDICTS)
-    data = [
-        {
-            "type": "heatmap",
-            "x": [str(it.batch_size) for it in cells],
-            "y": [f"{it.seq_len:,}" for it in cells],
-            "z": [order.index(it.verdict) for it in cells],
-            "zmin": 0,
-            "zmax": 2,
-            "showscale": False,
-            "xgap": 3,
-            "ygap": 3,
-            "colorscale": [[at / 2, colour] for at, colour in enumerate(_VERDICTS.values())],
-            "text": ["no" if it.verdict is Verdict.OOM else it.verdict.value for it in cells],
-            "texttemplate": "%{text}",
-            "textfont": {"color": "white"},
-            "hovertext": [
-                f"{it.process_mib:,.0f} MiB" if it.process_mib else "follows from a neighbour" for it in cells
-            ],
-            "hoverinfo": "text",
-        }
-    ]
-    axes = {
-        name: {"type": "category", "showgrid": False, "title": {"text": label}}
-        for name, label in (("xaxis", "batch"), ("yaxis", "length"))
-    }
-    return {"title": title, "data": data, "layout": {"height": 340, **axes}}
+def bars(title: str, shares: list[Share], in_terminal: RenderableType) -> Chart:
+    def draw(axes: "Axes") -> Tips:
+        axes.barh(range(len(shares)), [share.mib for share in shares], height=0.3, color=_COLOURS["weight"])
+        for row, share in enumerate(shares):
+            tensors = "1 tensor" if share.count == 1 else f"{share.count:,} tensors"
+            label = f" {printable(share.name)}: {mib(share.mib)} MiB in {tensors}"
+            axes.text(0, row - 0.27, label, in_layout=False)
+        axes.set(xlabel="MiB", yticks=[], ylim=(len(shares) - 0.5, -0.8))
+        axes.xaxis.set_major_formatter(_THOUSANDS)
+        return {}
+
+    return Chart(title, 0.7 + 0.36 * len(shares), draw, in_terminal)
+
+
+def one_against_the_other(runs: list[ComparedRun], up: str, across: str) -> Chart:
+    """Of many runs, the first are drawn."""
+    drawn = runs[: _MOST_POINTS // len(TIERS)]
+
+    def draw(axes: "Axes") -> Tips:
+        tips: Tips = {}
+        for tier, colour, marker in zip(TIERS, ("weight", "activation", "gradient"), "oD+", strict=True):
+            axes.plot([], [], marker, color=_COLOURS[colour], label=tier)
+            for run, check in ((run, check) for run in drawn for check in run.tiers if check.name == tier):
+                name = f"point{len(tips)}"
+                axes.plot(check.measured, check.predicted, marker, color=_COLOURS[colour], gid=name)
+                tips[name] = f"{printable(run.model_id)}\n{printable(run.config)}\n{tier}: {check.error_pct:+.2f}%"
+        top = 1.05 * max((max(check.measured, check.predicted) for run in drawn for check in run.tiers), default=1)
+        axes.plot([0, top], [0, top], color=_NEUTRAL, linewidth=0.8, label="exact", zorder=1)
+        axes.set(xlabel=f"{across}, MiB", ylabel=f"{up}, MiB", xlim=(0, top), ylim=(0, top))
+        axes.xaxis.set_major_formatter(_THOUSANDS)
+        axes.yaxis.set_major_formatter(_THOUSANDS)
+        axes.grid()
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
+        return tips
+
+    which = "" if len(drawn) == len(runs) else f", for the first {len(drawn)} runs"
+    return Chart(f"{up.capitalize()} against {across}{which}", 4.2, draw)

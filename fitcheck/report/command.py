@@ -2,9 +2,9 @@
 
 from rich.console import Group, RenderableType
 
-from fitcheck.report import estimate
+from fitcheck.report import footprint
 from fitcheck.report.text import card_line, mib, parameters, table, text
-from fitcheck.spec.command import CommandEstimate, CommandRun, Largest, Trial
+from fitcheck.spec.command import CommandEstimate, CommandRun, Largest
 
 _MOST_TENSORS = 3
 
@@ -12,7 +12,7 @@ _MOST_TENSORS = 3
 def context_lines(answer: CommandEstimate) -> dict[str, str]:
     run, figures = answer.run, answer.predicted
     cards = f"{run.num_gpus:,} × " if run.num_gpus > 1 else ""
-    lines = {"band": estimate.band(answer), "command": run.line}
+    lines = {"band": footprint.band(answer), "command": run.line}
     if figures.total_params:
         name = "" if answer.model_id == run.line else f"{answer.model_id}, "
         lines["model"] = (
@@ -34,22 +34,20 @@ def _what_ran(run: CommandRun) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _in_order(largest: Largest) -> list[Trial]:
-    return sorted(largest.trials, key=lambda trial: trial.number)
-
-
-def _found(largest: Largest) -> str:
-    return "No number fits." if largest.number is None else f"{largest.number:,} is the largest number that fits."
-
-
-def largest_line(largest: Largest) -> str:
-    tried = ", ".join(f"{it.number:,} {it.verdict.words.lower()}" for it in _in_order(largest))
-    return f"{_found(largest)} Tried: {tried}."
-
-
 def show(answer: CommandEstimate, explain: bool = False) -> RenderableType:
-    view = estimate.show_footprint(answer, context_lines(answer), explain)
-    if answer.largest is None:
-        return view
-    trials = [(f"{it.number:,}", it.verdict.words.lower(), mib(it.process_mib)) for it in _in_order(answer.largest)]
-    return Group(text(_found(answer.largest), "bold"), table([">tried", "verdict", ">MiB"], trials), "", view)
+    search = [_search(answer.largest)] if answer.largest else []
+    return Group(
+        *search,
+        footprint.heading(answer, context_lines(answer)),
+        footprint.components(answer),
+        *footprint.course(answer, ("load", *footprint.STEP_PHASES)),
+        *footprint.holders(answer, "line", explain),
+        footprint.assumptions(answer),
+    )
+
+
+def _search(largest: Largest) -> RenderableType:
+    found = "No number fits." if largest.number is None else f"{largest.number:,} is the largest number that fits."
+    trials = sorted(largest.trials, key=lambda trial: trial.number)
+    rows = [(f"{trial.number:,}", trial.verdict.words.lower(), mib(trial.process_mib)) for trial in trials]
+    return Group(text(found, "bold"), table([">tried", "verdict", ">MiB"], rows), "")

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from rich.console import Group, RenderableType
 
+from fitcheck.report import charts
 from fitcheck.report.text import mib, notes, percent, printable, seconds, table, text
 from fitcheck.spec.calibration import Calibration
 from fitcheck.spec.run import TIERS, Check, ComparedRun, Comparison, RunFile
@@ -27,52 +28,64 @@ def truth_name(runs: list[ComparedRun]) -> str:
     return "null GPU" if all(run.null_gpu for run in runs) else "run"
 
 
-def show(comparison: Comparison) -> RenderableType:
+def show(comparison: Comparison, explain: bool = False) -> RenderableType:
     runs = comparison.runs
     names = ("this run", "baseline") if comparison.baseline else ("predicted", truth_name(runs))
+    what = f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}" if len(runs) == 1 else f"{len(runs):,} runs"
     parts: list[RenderableType] = [
+        text(what, "bold"),
         notes("baseline", filter(None, [comparison.baseline])),
         notes("differs ", comparison.changed),
+        notes("note    ", comparison.notes),
     ]
+    if explain:  # The command line has named them on stderr.
+        parts.append(notes("skipped ", comparison.skipped, "yellow"))
+    elif comparison.skipped:
+        parts.append(notes("skipped ", [f"{len(comparison.skipped):,}, which no figure here counts"], "yellow"))
     if on_null_gpu := sum(run.null_gpu for run in runs):
         which = "it" if len(runs) == 1 else f"{on_null_gpu:,} of {len(runs):,}"
         parts.append(notes("null GPU", [f"{which} ran with no GPU, so these are not measurements"]))
+    parts.append(charts.one_against_the_other(runs, *names))
     if len(runs) == 1:
-        return Group(*parts, text(f"{runs[0].model_id} on {runs[0].gpu}: {runs[0].config}"), *_one_run(runs[0], names))
-    shown = runs if len(runs) <= _MOST_ROWS else sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
-    rows = [(_short(run), *(percent(run.error_pct[tier]) for tier in TIERS)) for run in shown]
-    for label, field in (("mean", "mean_abs_pct"), ("worst", "worst_pct")):
-        found = comparison.summary
-        rows.append((label, *(f"{getattr(found[tier], field):.2f}%" if tier in found else "-" for tier in TIERS)))
-    heading = "run" if shown is runs else f"the worst {_MOST_ROWS} of {len(runs):,} runs"
-    spots, misses = defaultdict(list), defaultdict(list)
+        return Group(*parts, *_one_run(runs[0], names))
+    return Group(*parts, _errors(comparison, explain), "", _spot_checks(runs), "", _misses(runs))
+
+
+def _errors(comparison: Comparison, explain: bool) -> RenderableType:
+    runs, summary = comparison.runs, comparison.summary
+    heading = "run"
+    if len(runs) > _MOST_ROWS and not explain:
+        heading = f"the worst {_MOST_ROWS} of {len(runs):,} runs"
+        runs = sorted(runs, key=_worst_error, reverse=True)[:_MOST_ROWS]
+    rows = []
     for run in runs:
-        misses[run.miss].append(run)
+        name = f"{_short(run)}: {run.model_id}, {run.config}" if explain else _short(run)
+        rows.append((name, *(percent(run.error_pct[tier]) for tier in TIERS)))
+    for label, field in (("mean", "mean_abs_pct"), ("worst", "worst_pct")):
+        rows.append((label, *(f"{getattr(summary[tier], field):.2f}%" if tier in summary else "-" for tier in TIERS)))
+    return table([heading, *(f">{tier}" for tier in TIERS)], rows)
+
+
+def _spot_checks(runs: list[ComparedRun]) -> RenderableType:
+    errors = defaultdict(list)
+    for run in runs:
         for check in run.spot_checks:
-            spots[check.name].append(abs(check.error_pct))
+            errors[check.name].append(abs(check.error_pct))
+    rows = [(name, f"{fmean(found):.2f}%", f"{max(found):.2f}%") for name, found in errors.items()]
+    return table(["spot check", ">mean", ">worst"], rows)
+
+
+def _misses(runs: list[ComparedRun]) -> RenderableType:
+    by_miss = defaultdict(list)
+    for run in runs:
+        if run.miss:
+            by_miss[run.miss].append(run)
     wrong_counts = [_short(run) for run in runs if run.params_match is False]
-    return Group(
-        *parts,
-        table([heading, *(f">{tier}" for tier in TIERS)], rows),
-        "",
-        table(
-            ["spot check", ">mean", ">worst"],
-            [(name, f"{fmean(found):.2f}%", f"{max(found):.2f}%") for name, found in spots.items()],
-        ),
-        "",
-        notes(
-            "parameters",
-            [f"differ in {', '.join(wrong_counts[:5])}" if wrong_counts else "match in every run that counts them"],
-        ),
-        notes(
-            "misses    ",
-            [
-                f"{miss} ({len(found)} runs; worst {_short(max(found, key=_worst_error))})"
-                for miss, found in misses.items()
-                if miss
-            ],
-        ),
-    )
+    counts = f"differ in {', '.join(wrong_counts[:5])}" if wrong_counts else "match in every run that counts them"
+    misses = [
+        f"{miss} ({len(found)} runs; worst {_short(max(found, key=_worst_error))})" for miss, found in by_miss.items()
+    ]
+    return Group(notes("parameters", [counts]), notes("misses    ", misses))
 
 
 def _worst_error(run: ComparedRun) -> float:
@@ -111,11 +124,10 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
         )
     facts = measured.model_dump(exclude={"oom", "weight_breakdown"}, exclude_none=True)
     facts |= {f"weights: {name}_mib": size for name, size in (measured.weight_breakdown or {}).items() if size}
-    facts |= {f"rank {rank} peak_allocated_mib": it.peak_allocated_mib for rank, it in enumerate(file.ranks)}
-    rows = [
-        (name, f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value)
-        for name, value in facts.items()
-    ]
+    facts |= {
+        f"rank {rank} peak_allocated_mib": measurement.peak_allocated_mib for rank, measurement in enumerate(file.ranks)
+    }
+    rows = [(name, _figure(value)) for name, value in facts.items()]
     source = "null GPU" if file.null_gpu else "measured"
     parts: list[RenderableType] = [
         headline,
@@ -128,13 +140,26 @@ def show_run(file: RunFile, compared: ComparedRun | None) -> RenderableType:
     return Group(*parts, notes("assumed   ", file.assumptions))
 
 
+def _figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
 def show_calibration(result: Calibration) -> RenderableType:
     def error(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}%"
 
     rows = [
-        (it.device, it.quantity, it.runs, error(it.before_pct), error(it.after_pct), it.decision)
-        for it in result.findings
+        (
+            finding.device,
+            finding.quantity,
+            finding.runs,
+            error(finding.before_pct),
+            error(finding.after_pct),
+            finding.decision,
+        )
+        for finding in result.findings
     ]
     saved = f"Written to {result.written_to}." if result.written_to else "Nothing was written."
     return Group(
@@ -148,7 +173,9 @@ def show_calibration(result: Calibration) -> RenderableType:
 
 
 def _some(lines: list[str], most: int = 20) -> list[str]:
-    return lines[:most] + [f"and {len(lines) - most:,} more; --json lists all"] * (len(lines) > most)
+    if len(lines) <= most:
+        return lines
+    return [*lines[:most], f"and {len(lines) - most:,} more; --json lists all"]
 
 
 def markdown_row(run: ComparedRun) -> str:
@@ -162,7 +189,8 @@ def markdown_row(run: ComparedRun) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     summary = [
-        f"- {tier}: mean {it.mean_abs_pct:.2f}%, worst {it.worst_pct:.2f}%" for tier, it in comparison.summary.items()
+        f"- {tier}: mean {errors.mean_abs_pct:.2f}%, worst {errors.worst_pct:.2f}%"
+        for tier, errors in comparison.summary.items()
     ]
     heading = _MARKDOWN_HEADING.format(truth_name(comparison.runs))
     return "\n".join([heading, *map(markdown_row, comparison.runs), "", *summary, ""])
@@ -172,7 +200,7 @@ def as_csv(comparison: Comparison) -> str:
     columns = [f"{tier}_{what}" for tier in TIERS for what in ("predicted_mib", "measured_mib", "error_pct")]
     rows = []
     for run in comparison.runs:
-        found = {it.name: (it.predicted, it.measured, it.error_pct) for it in run.tiers}
+        found = {check.name: (check.predicted, check.measured, check.error_pct) for check in run.tiers}
         figures = [value for tier in TIERS for value in found.get(tier, (None,) * 3)]
         rows.append([run.source, run.model_id, run.gpu, run.config, *figures, run.miss])
     return csv_text(["source", "model_id", "gpu", "config", *columns, "miss"], rows)
@@ -184,7 +212,8 @@ def csv_text(headings: list[str], rows: Iterable[Iterable[object]]) -> str:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
-        return "'" * printable(value).lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        shown = printable(value)
+        return f"'{shown}" if shown.lstrip().startswith(("=", "+", "-", "@")) else shown
 
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows([headings, *(map(cell, row) for row in rows)])

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from fitcheck.report.advice import show_advice
-from fitcheck.report.text import mib, notes, printable, table
+from fitcheck.report.text import mib, notes, printable, table, warnings
 from fitcheck.spec.diagnosis import Cause, Diagnosis, Stage
 from fitcheck.spec.estimate import Verdict
 
@@ -58,7 +58,7 @@ def _sections(result: Diagnosis) -> Iterator[RenderableType]:
     for note in result.notes:
         yield notes("note ", [note])
     if result.estimate:
-        yield notes("warning", result.estimate.warnings, "yellow")
+        yield warnings(result.estimate.warnings)
     if result.tensors:
         heading = "tensors of the requested size" if result.messages else "held by"
         yield ""

@@ -13,10 +13,10 @@ from fitcheck.spec.profiling import OWN_CODE, Benchmark, CheckpointChoice, Cost,
 
 _ROWS, _SMALLEST_SHARE = 8, 0.01
 Columns = tuple[list[str], list[list[str]]]
-COST_HEADINGS = [">weights", ">saved", ">temp", ">forward", ">backward", ">calls"]
+_COST_HEADINGS = [">weights", ">saved", ">temp", ">forward", ">backward", ">calls"]
 
 
-def cost_cells(row: Cost) -> list[str]:
+def _cost_cells(row: Cost) -> list[str]:
     sizes = [mib(size) if size else "-" for size in (row.weight_mib, row.saved_mib, row.temporary_mib)]
     return [
         *sizes,
@@ -25,7 +25,7 @@ def cost_cells(row: Cost) -> list[str]:
     ]
 
 
-def tree_label(row: Cost) -> str:
+def _tree_label(row: Cost) -> str:
     leaf = row.name.rpartition(".")[2] or "(all)"
     return " " * row.depth + (f"×{row.repeats}" if leaf == "*" else leaf)
 
@@ -53,17 +53,21 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
         )
 
     yield ""
-    yield text("Sizes in MiB; forward and backward in FLOPs." + " --explain lists every row." * bool(most), "dim")
-    rows = [(tree_label(row), *cost_cells(row)[:5], row.line) for row in result.modules if most is None or matters(row)]
-    yield table(["module", *COST_HEADINGS[:5], "line"], rows)
+    hint = " --explain lists every row." if most else ""
+    yield text(f"Sizes in MiB; forward and backward in FLOPs.{hint}", "dim")
+    rows = [
+        (_tree_label(row), *_cost_cells(row)[:5], row.line) for row in result.modules if most is None or matters(row)
+    ]
+    yield table(["module", *_COST_HEADINGS[:5], "line"], rows)
     for heading, costs in (("line", result.lines), ("operator", result.operators)):
         yield ""
-        yield table([heading, *COST_HEADINGS], [(row.name, *cost_cells(row)) for row in costs[:most]])
+        yield table([heading, *_COST_HEADINGS], [(row.name, *_cost_cells(row)) for row in costs[:most]])
     if result.leaks:
         yield ""
         yield text("Memory grows with every step. These tensors survive it:", "bold yellow")
         leaks = [
-            (it.line, f"{it.op} {it.shape}", it.count_per_step, f"{it.bytes_per_step:,}") for it in result.leaks[:most]
+            (leak.line, f"{leak.op} {leak.shape}", leak.count_per_step, f"{leak.bytes_per_step:,}")
+            for leak in result.leaks[:most]
         ]
         yield table(["made at", "tensor", ">a step", ">bytes a step"], leaks)
     if result.run:
@@ -72,50 +76,53 @@ def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType
         yield from _checkpointing(result.checkpointing)
     if result.stages:
         yield ""
-        yield table(*stage_columns(result.stages))
+        yield table(*_stage_columns(result.stages))
 
 
-def stage_columns(stages: list[Stage]) -> Columns:
-    rows = [[f"{it.first} to {it.last}", str(it.blocks), f"{it.time_share:.0%}", mib(it.peak_mib)] for it in stages]
+def _stage_columns(stages: list[Stage]) -> Columns:
+    rows = [
+        [f"{stage.first} to {stage.last}", str(stage.blocks), f"{stage.time_share:.0%}", mib(stage.peak_mib)]
+        for stage in stages
+    ]
     return ["pipeline stage (1F1B, this batch a micro-batch)", ">blocks", ">time", ">peak MiB"], rows
 
 
-def run_lines(run: RealRun) -> list[str]:
+def _run_lines(run: RealRun) -> list[str]:
     predicted = f"; predicted {seconds(run.predicted_step_seconds)}" if run.predicted_step_seconds else ""
     error = percent(100 * (run.predicted_peak_mib / run.peak_allocated_mib - 1))
-    return [
+    lines = [
         f"{seconds(run.step_seconds)} a step, {run.samples_per_second:,.1f} samples a second{predicted}",
         f"peak {run.peak_allocated_mib:,.1f} MiB of tensors; predicted {run.predicted_peak_mib:,.1f} ({error})",
-        *["no two rounds agreed within 5%: the machine is busy"] * (not run.settled),
     ]
+    if not run.settled:
+        lines.append("no two rounds agreed within 5%: the machine is busy")
+    return lines
 
 
 def _run(run: RealRun, most: int | None) -> Iterator[RenderableType]:
     yield ""
-    yield notes(f"on {run.device}", run_lines(run))
+    yield notes(f"on {run.device}", _run_lines(run))
     yield table(
         ["operator", ">calls", ">time"],
-        [(it.name, f"{it.calls:,}", seconds(it.seconds)) for it in run.operators[:most]],
+        [(operator.name, f"{operator.calls:,}", seconds(operator.seconds)) for operator in run.operators[:most]],
     )
 
 
-def checkpoint_columns(choice: CheckpointChoice) -> Columns:
-    rows = [[it.name, mib(it.peak_mib), f"{it.recomputed_share:.0%}"] for it in choice.strategies]
+def _checkpoint_columns(choice: CheckpointChoice) -> Columns:
+    rows = [
+        [strategy.name, mib(strategy.peak_mib), f"{strategy.recomputed_share:.0%}"] for strategy in choice.strategies
+    ]
     return [f"checkpointing, for {mib(choice.budget_mib)} MiB of tensors", ">peak MiB", ">recomputed"], rows
-
-
-def chosen_blocks(choice: CheckpointChoice) -> str:
-    if choice.blocks is None:
-        return "No choice of blocks meets that budget. Lower the batch."
-    return ", ".join(choice.blocks) or "none is needed"
 
 
 def _checkpointing(choice: CheckpointChoice) -> Iterator[RenderableType]:
     yield ""
-    yield table(*checkpoint_columns(choice))
+    yield table(*_checkpoint_columns(choice))
     if choice.blocks is None:
-        yield text(chosen_blocks(choice), "bold red")
-    elif choice.code:
+        yield text("No choice of blocks meets that budget. Lower the batch.", "bold red")
+        return
+    yield notes("blocks", [", ".join(choice.blocks) or "none is needed"])
+    if choice.code:
         yield ""
         yield from (unwrapped(line, "cyan") for line in choice.code.splitlines())
 
@@ -141,7 +148,9 @@ def chrome_trace(result: ModelProfile, ops: list[Op], seconds_of: Callable[[Op],
                 "args": op._asdict(),
             }
         )
-        phases.setdefault(op.phase, [now, 0])[1] = now = now + length
+        span = phases.setdefault(op.phase, [now, now])
+        now += length
+        span[1] = now
     for phase, (start, end) in phases.items():
         moments = [moment for moment in result.timeline if moment.phase == phase]
         events.append({"ph": "X", "name": phase, "pid": 1, "tid": 1, "ts": start, "dur": end - start})
@@ -165,14 +174,14 @@ def chrome_trace(result: ModelProfile, ops: list[Op], seconds_of: Callable[[Op],
 def show_benchmark(result: Benchmark) -> RenderableType:
     rows = [
         (
-            f"{it.op} {it.size} {it.dtype} {it.direction}",
-            seconds(it.seconds),
-            f"{it.tflops:.3g}",
-            f"{it.flops_per_byte:,.0f}",
-            f"{it.bandwidth_gb_s:,.1f}",
-            count(it.examples_per_second),
+            f"{timing.op} {timing.size} {timing.dtype} {timing.direction}",
+            seconds(timing.seconds),
+            f"{timing.tflops:.3g}",
+            f"{timing.flops_per_byte:,.0f}",
+            f"{timing.bandwidth_gb_s:,.1f}",
+            count(timing.examples_per_second),
         )
-        for it in result.timings
+        for timing in result.timings
     ]
     rates = result.rates
     achieved = [f"{rate:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.tflops.items()] if rates else []
@@ -186,4 +195,4 @@ def show_benchmark(result: Benchmark) -> RenderableType:
 
 
 def benchmark_csv(result: Benchmark) -> str:
-    return csv_text(list(Timing.model_fields), (it.model_dump().values() for it in result.timings))
+    return csv_text(list(Timing.model_fields), (timing.model_dump().values() for timing in result.timings))

@@ -3,9 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -37,7 +38,9 @@ def card_line(card: Card) -> str:
 
 
 def mib(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 10 or not value else f"{value:.2f}"
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if 0 < abs(value) < 10 else f"{value:,.0f}"
 
 
 def percent(value: float | None) -> str:
@@ -47,7 +50,7 @@ def percent(value: float | None) -> str:
 def count(value: float) -> str:
     """1.23 G, for FLOPs."""
     for power, suffix in ((15, " P"), (12, " T"), (9, " G"), (6, " M"), (3, " k")):
-        if value >= 10**power:
+        if float(f"{value:.3g}") >= 10**power:
             return f"{value / 10**power:.3g}{suffix}"
     return f"{value:.0f}"
 
@@ -60,7 +63,10 @@ def parameters(value: float) -> str:
 def seconds(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.1f} s" if value >= 1 else f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} µs"
+    rounded = float(f"{value:.3g}")
+    if rounded >= 1:
+        return f"{value:,.1f} s"
+    return f"{value * 1e3:.3g} ms" if rounded >= 1e-3 else f"{value * 1e6:.3g} µs"
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -74,14 +80,38 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return grid
 
 
+@dataclass
+class Notes:
+    label: str
+    lines: list[Text]
+    style: str
+
+    def __rich__(self) -> Table:
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(no_wrap=True, style=self.style)
+        grid.add_column(overflow="fold")
+        for index, line in enumerate(self.lines):
+            grid.add_row(text("" if index else self.label), line)
+        return grid
+
+
 def notes(label: str, lines: Iterable[str | Text], style: str = "dim") -> RenderableType:
-    """Lines that hang from a label."""
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column(no_wrap=True, style=style)
-    grid.add_column(overflow="fold")
-    for index, line in enumerate(lines):
-        grid.add_row(text("" if index and label != "warning" else label), text(line))
-    return grid
+    """Lines that hang from one label."""
+    return Notes(label, [text(line) for line in lines], style)
+
+
+def warnings(lines: Iterable[str]) -> RenderableType:
+    return Group(*(notes("warning", [line], "yellow") for line in lines))
+
+
+@dataclass
+class TerminalOnly:
+    """A picture made of characters, which a page leaves out."""
+
+    picture: RenderableType
+
+    def __rich__(self) -> RenderableType:
+        return self.picture
 
 
 def flags(options: dict[str, Any]) -> str:

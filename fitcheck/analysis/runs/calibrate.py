@@ -26,6 +26,8 @@ _MOST_FOLDS = 20
 _MISLABELLED_PCT = 5
 """Tensors that miss by more are not the job that the label describes, and say nothing of overheads."""
 _OUTLIER_DEVIATIONS, _OUTLIER_FLOOR = 5, 0.05
+_DEVIATIONS_IN_A_MAD = 1.4826
+"""A normal distribution's standard deviation, over its median absolute deviation."""
 _WORTHWHILE = 0.95
 """A fit must bring the error below this share of what it was."""
 Fit = TypeVar("Fit")
@@ -88,7 +90,7 @@ def _distinct(runs: list[Run], result: Calibration) -> list[Run]:
 
 def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tuple[str, str], list[Sample]]:
     groups = defaultdict(list)
-    rates = {key: DeviceCalibration(rates=it.rates) for key, it in result.profile.devices.items()}
+    rates = {key: DeviceCalibration(rates=device.rates) for key, device in result.profile.devices.items()}
     for run, (predicted, _) in predicted_runs(
         runs, result.skipped, Predictor(CalibrationFile(devices=rates), use_cache=use_cache)
     ):
@@ -120,16 +122,18 @@ def _samples(runs: list[Run], result: Calibration, use_cache: bool) -> dict[tupl
 def _without_outliers(samples: list[Sample], quantity: str, result: Calibration) -> list[Sample]:
     if len(samples) <= FEWEST_JOBS:
         return samples
-    middle = median(math.log(it.ratio) for it in samples)
-    spread = median(abs(math.log(it.ratio) - middle) for it in samples)
+    middle = median(math.log(sample.ratio) for sample in samples)
+    spread = median(abs(math.log(sample.ratio) - middle) for sample in samples)
     kept = []
-    for it in samples:
-        if abs(math.log(it.ratio) - middle) > max(_OUTLIER_FLOOR, _OUTLIER_DEVIATIONS * 1.4826 * spread):
+    for sample in samples:
+        if abs(math.log(sample.ratio) - middle) > max(
+            _OUTLIER_FLOOR, _OUTLIER_DEVIATIONS * _DEVIATIONS_IN_A_MAD * spread
+        ):
             result.outliers.append(
-                f"{it.source}: {quantity} is {it.measured:,.5g} where {it.predicted:,.5g} was predicted."
+                f"{sample.source}: {quantity} is {sample.measured:,.5g} where {sample.predicted:,.5g} was predicted."
             )
         else:
-            kept.append(it)
+            kept.append(sample)
     return kept
 
 
@@ -137,16 +141,16 @@ def _held_out(
     samples: list[Sample], fit: Callable[[list[Sample]], Fit], apply: Callable[[Fit, Sample], float]
 ) -> list[float] | None:
     """Each sample's prediction by a fit that never saw its job, or None with too few jobs."""
-    jobs = {job: index % _MOST_FOLDS for index, job in enumerate(sorted({it.job for it in samples}))}
+    jobs = {job: index % _MOST_FOLDS for index, job in enumerate(sorted({sample.job for sample in samples}))}
     if len(jobs) < FEWEST_JOBS:
         return None
-    fits = {fold: fit([it for it in samples if jobs[it.job] != fold]) for fold in set(jobs.values())}
-    return [apply(fits[jobs[it.job]], it) for it in samples]
+    fits = {fold: fit([sample for sample in samples if jobs[sample.job] != fold]) for fold in set(jobs.values())}
+    return [apply(fits[jobs[sample.job]], sample) for sample in samples]
 
 
 def _error(samples: list[Sample], predictions: list[float] | None = None) -> float:
-    guesses = predictions or [it.predicted for it in samples]
-    return 100 * fmean(abs(guess / it.measured - 1) for guess, it in zip(guesses, samples, strict=True))
+    guesses = predictions or [sample.predicted for sample in samples]
+    return 100 * fmean(abs(guess / sample.measured - 1) for guess, sample in zip(guesses, samples, strict=True))
 
 
 Outcome = tuple[float, float | None, str]
@@ -157,7 +161,7 @@ def _learn_context(samples: list[Sample], profile: DeviceCalibration, _: str) ->
     """The context is read directly, so one run is enough to know it."""
 
     def fit(some: list[Sample]) -> float:
-        return median(it.measured for it in some)
+        return median(sample.measured for sample in some)
 
     before, guesses = _error(samples), _held_out(samples, fit, lambda size, _: size)
     after = _error(samples, guesses) if guesses else None
@@ -168,9 +172,9 @@ def _learn_context(samples: list[Sample], profile: DeviceCalibration, _: str) ->
 
 def _learn_time(samples: list[Sample], profile: DeviceCalibration, _: str) -> Outcome:
     def fit(some: list[Sample]) -> float:
-        return median(it.ratio for it in some)
+        return median(sample.ratio for sample in some)
 
-    before, guesses = _error(samples), _held_out(samples, fit, lambda factor, it: factor * it.predicted)
+    before, guesses = _error(samples), _held_out(samples, fit, lambda factor, sample: factor * sample.predicted)
     if guesses is None:
         return before, None, _TOO_FEW
     after = _error(samples, guesses)
@@ -179,15 +183,15 @@ def _learn_time(samples: list[Sample], profile: DeviceCalibration, _: str) -> Ou
 
 
 def _constant(samples: list[Sample]) -> KernelFit:
-    return KernelFit(residual_pct=100 * (median(it.ratio for it in samples) - 1))
+    return KernelFit(residual_pct=100 * (median(sample.ratio for sample in samples) - 1))
 
 
 def _sloped(samples: list[Sample]) -> KernelFit:
-    lengths = [it.seq_len for it in samples]
+    lengths = [sample.seq_len for sample in samples]
     if len(set(lengths)) < 2:
         return _constant(samples)
     slope, intercept = linear_regression(
-        [math.log2(n / REFERENCE_SEQ_LEN) for n in lengths], [100 * (it.ratio - 1) for it in samples]
+        [math.log2(n / REFERENCE_SEQ_LEN) for n in lengths], [100 * (sample.ratio - 1) for sample in samples]
     )
     return KernelFit(residual_pct=max(-99, intercept), slope_pct=slope, seq_len_range=(min(lengths), max(lengths)))
 
@@ -195,31 +199,34 @@ def _sloped(samples: list[Sample]) -> KernelFit:
 def _learn_layout(samples: list[Sample], profile: DeviceCalibration, kernel: str) -> Outcome:
     before = _error(samples)
     may_slope = (
-        len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE
-        and len({it.seq_len for it in samples}) >= FEWEST_LENGTHS_FOR_A_SLOPE
+        len({sample.job for sample in samples}) >= FEWEST_JOBS_FOR_A_SLOPE
+        and len({sample.seq_len for sample in samples}) >= FEWEST_LENGTHS_FOR_A_SLOPE
     )
-    best, best_error, best_guesses, tried = KernelFit(), before, [it.predicted for it in samples], []
-    for fit in (_constant, _sloped)[: 1 + may_slope]:
-        guesses = _held_out(samples, fit, lambda found, it: it.predicted * (1 + found.residual(it.seq_len)))
+    best, best_error, best_guesses, tried = KernelFit(), before, [sample.predicted for sample in samples], []
+    for fit in (_constant, _sloped) if may_slope else (_constant,):
+        guesses = _held_out(samples, fit, lambda found, sample: sample.predicted * (1 + found.residual(sample.seq_len)))
         if guesses is None:
             return before, None, _TOO_FEW
         tried.append(_error(samples, guesses))
         if tried[-1] < _WORTHWHILE * best_error:
             best, best_error, best_guesses = fit(samples), tried[-1], guesses
     best.runs = len(samples)
-    if len({it.job for it in samples}) >= FEWEST_JOBS_FOR_A_SLOPE:  # The worst shortfall on a run that was left out.
+    if (
+        len({sample.job for sample in samples}) >= FEWEST_JOBS_FOR_A_SLOPE
+    ):  # The worst shortfall on a run that was left out.
         best.band_pct = 100 * max(
-            0, *((it.measured - guess) / max(1, it.dynamic) for it, guess in zip(samples, best_guesses, strict=True))
+            0,
+            *(
+                (sample.measured - guess) / max(1, sample.dynamic)
+                for sample, guess in zip(samples, best_guesses, strict=True)
+            ),
         )
     profile.kernels[kernel] = best
-    words = [
-        f"{best.residual_pct:+.1f}%" if best_error < before else _NO_BETTER,
-        best.slope_pct and f"{best.slope_pct:+.1f}% a doubling",
-        not may_slope and "too few points for a slope",
-        best.band_pct is not None and f"band {best.band_pct:.1f}%",
-    ]
-    return (
-        before,
-        best_error if best_error < before else min(tried),
-        "; ".join(word for word in words if isinstance(word, str)),
-    )
+    words = [f"{best.residual_pct:+.1f}%" if best_error < before else _NO_BETTER]
+    if best.slope_pct:
+        words.append(f"{best.slope_pct:+.1f}% a doubling")
+    if not may_slope:
+        words.append("too few points for a slope")
+    if best.band_pct is not None:
+        words.append(f"band {best.band_pct:.1f}%")
+    return before, best_error if best_error < before else min(tried), "; ".join(words)

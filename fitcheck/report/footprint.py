@@ -1,0 +1,125 @@
+"""The parts of a verdict's view, which a job, a profile and a user's own command share."""
+
+from collections.abc import Iterable, Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from fitcheck.report import charts
+from fitcheck.report.text import VERDICT_STYLES, TerminalOnly, mib, notes, seconds, table, warnings
+from fitcheck.spec.estimate import Footprint, Moment, Share, Verdict
+
+STEP_PHASES = ("forward", "backward", "optimizer", "eval")
+# Each component has its own glyph as well as its own colour, so the bar reads without colour.
+_MARKS = [("█", "blue"), ("▚", "cyan"), ("▓", "magenta"), ("▞", "green"), ("▒", "yellow"), ("░", "bright_black")]
+_LEVELS = "▁▂▃▄▅▆▇█"
+_WIDTH = 72
+"""With the mark for the capacity, the bar fits 80 columns."""
+_FEW_TENSORS = 3
+
+
+def verdict_line(answer: Footprint) -> Text:
+    figures, room = answer.predicted, answer.headroom_mib
+    need = f"needs {mib(figures.process_mib)} of {answer.gpu.capacity_mib:,} MiB"
+    if answer.ranks > 1:
+        need += " on each GPU"
+    elif answer.by_card:
+        need += " on the fullest card"
+    if figures.peak_phase == "load":
+        need += " while loading"
+    need += f", {mib(abs(room))} {'spare' if room >= 0 else 'short'}"
+    return Text.assemble((answer.verdict.words, VERDICT_STYLES[answer.verdict]), "  ", (need, "bold"))
+
+
+def closing_line(answer: Footprint) -> RenderableType:
+    """The verdict once more, to be printed last: in a small terminal the first line has scrolled away by then."""
+    line = verdict_line(answer)
+    if count := len(answer.warnings):
+        line.append(f" ({count} {'warning' if count == 1 else 'warnings'} above)", "yellow")
+    return Group("", line)
+
+
+def band(answer: Footprint) -> str:
+    span = f"{mib(answer.predicted.process_low_mib)} to {mib(answer.predicted.process_high_mib)} MiB"
+    return span + (": the capacity lies inside it, so it may go either way" if answer.verdict is Verdict.TIGHT else "")
+
+
+def heading(answer: Footprint, context: dict[str, str], more: Iterable[RenderableType] = ()) -> Group:
+    facts = [notes(f"{label:<7}", [line]) for label, line in context.items()]
+    return Group(verdict_line(answer), *facts, *more, warnings(answer.warnings))
+
+
+def components(answer: Footprint) -> Group:
+    figures = answer.predicted
+    rows = [
+        (Text.assemble(mark, " ", name), mib(size), f"{size / figures.total_mib:.0%}")
+        for mark, (name, size) in zip(_MARKS, figures.components().items(), strict=True)
+    ]
+    when = "while loading" if figures.peak_phase == "load" else f"in {figures.peak_phase}"
+    return Group("", TerminalOnly(_bar(answer)), table([f"at the peak, {when}", ">MiB", ">share"], rows))
+
+
+def course(answer: Footprint, phases: Iterable[str], time_caveat: str = "") -> Iterator[RenderableType]:
+    """How memory moves through the phases, and what else the step takes."""
+    figures = answer.predicted
+    peaks = [f"{phase} {mib(size)}" for phase in phases if (size := getattr(figures, f"peak_{phase}_mib"))]
+    yield ""
+    yield notes("tensors", [" · ".join(peaks) + " MiB at most"])
+    if answer.timeline:
+        yield charts.timeline(answer, in_terminal=notes("step   ", _sparkline(answer.timeline)))
+    if answer.by_card:
+        yield notes("cards  ", [" · ".join(f"{card.name} {mib(card.mib)}" for card in answer.by_card) + " MiB"])
+    extras = []
+    if figures.step_seconds:
+        extras.append(f"about {seconds(figures.step_seconds)} a step{time_caveat}")
+    if figures.host_ram_mib:
+        extras.append(f"{figures.host_ram_mib / 1024:,.1f} GiB of host RAM")
+    if extras:
+        yield notes("also   ", [" · ".join(extras)])
+
+
+def holders(answer: Footprint, grouped_by: str, explain: bool) -> Iterator[RenderableType]:
+    """The largest tensors, and with `explain` all of them in groups."""
+    largest = answer.largest_tensors if explain else answer.largest_tensors[:_FEW_TENSORS]
+    if largest:
+        yield ""
+        yield table(["largest at the peak", ">MiB"], [(share.label, mib(share.mib)) for share in largest])
+    if explain and answer.by_module:
+        yield charts.bars(f"The peak, by {grouped_by}", answer.by_module, _shares(f"by {grouped_by}", answer.by_module))
+    if explain and answer.by_kind:
+        yield _shares("by kind of tensor", answer.by_kind)
+
+
+def _shares(title: str, shares: list[Share]) -> Group:
+    rows = [(share.name, f"{share.count:,}", mib(share.mib)) for share in shares]
+    return Group("", table([title, ">tensors", ">MiB"], rows))
+
+
+def assumptions(answer: Footprint) -> Group:
+    return Group("", notes("assumed", answer.assumptions))
+
+
+def _bar(answer: Footprint) -> Text:
+    """The whole width is the card, or the need if that is larger; | marks the card's capacity."""
+    scale = _WIDTH / max(answer.gpu.capacity_mib, answer.predicted.total_mib)
+    cells: list[tuple[str, str]] = []
+    total = 0.0
+    for mark, size in zip(_MARKS, answer.predicted.components().values(), strict=True):
+        total += size
+        cells += [mark] * (round(total * scale) - len(cells))
+    cells += [("·", "dim")] * (_WIDTH - len(cells))
+    cells.insert(round(answer.gpu.capacity_mib * scale), ("|", "bold"))
+    return Text.assemble(*cells)
+
+
+def _sparkline(timeline: list[Moment], width: int = 60) -> list[str]:
+    """Tensor memory through the step, with the phases written under it."""
+    groups = [timeline[at * len(timeline) // width : (at + 1) * len(timeline) // width] for at in range(width)]
+    tops = [max(group, key=lambda moment: moment.allocated_mib) for group in groups if group]
+    highest = max(moment.allocated_mib for moment in tops) or 1
+    line = "".join(_LEVELS[round(moment.allocated_mib / highest * (len(_LEVELS) - 1))] for moment in tops)
+    labels, phase = "", None
+    for at, moment in enumerate(tops):
+        if moment.phase != phase and at >= len(labels):
+            labels, phase = labels.ljust(at) + moment.phase + " ", moment.phase
+    return [line, labels.rstrip()]
