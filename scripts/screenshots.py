@@ -19,6 +19,8 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         page = Path(scratch, "estimate.html")
-        fitcheck.save_html(fitcheck.estimate("meta-llama/Llama-3.1-8B", qlora=True, gpu="4090", profile="none"), page)
+        fitcheck.save_html(
+            fitcheck.estimate("meta-llama/Llama-3.1-8B", qlora=True, gpu="4090", calibration="none"), page
+        )
         for theme in ("light", "dark"):
-            browser.visit(page, f"--screenshot={folder}/estimate-{theme}.png", size=(1000, 730), dark=theme == "dark")
+            browser.visit(page, f"--screenshot={folder}/estimate-{theme}.png", size=(1000, 1030), dark=theme == "dark")

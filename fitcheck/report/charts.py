@@ -155,7 +155,7 @@ def bars(title: str, shares: list[Share], in_terminal: RenderableType) -> Chart:
         axes.barh(range(len(shares)), [share.mib for share in shares], height=0.3, color=_COLOURS["weight"])
         for row, share in enumerate(shares):
             tensors = "1 tensor" if share.count == 1 else f"{share.count:,} tensors"
-            label = f" {printable(share.name)}: {mib(share.mib)} MiB in {tensors}"
+            label = f"\N{NO-BREAK SPACE}{printable(share.name)}: {mib(share.mib)} MiB in {tensors}"
             axes.text(0, row - 0.27, label, in_layout=False)
         axes.set(xlabel="MiB", yticks=[], ylim=(len(shares) - 0.5, -0.8))
         axes.xaxis.set_major_formatter(_THOUSANDS)
@@ -172,7 +172,8 @@ def one_against_the_other(runs: list[ComparedRun], up: str, across: str) -> Char
         tips: Tips = {}
         for tier, colour, marker in zip(TIERS, ("weight", "activation", "gradient"), "oD+", strict=True):
             axes.plot([], [], marker, color=_COLOURS[colour], label=tier)
-            for run, check in ((run, check) for run in drawn for check in run.tiers if check.name == tier):
+            points = [(run, check) for run in drawn for check in run.tiers if check.name == tier]
+            for run, check in points:
                 name = f"point{len(tips)}"
                 axes.plot(check.measured, check.predicted, marker, color=_COLOURS[colour], gid=name)
                 tips[name] = f"{printable(run.model_id)}\n{printable(run.config)}\n{tier}: {check.error_pct:+.2f}%"

@@ -51,12 +51,11 @@ def heading(answer: Footprint, context: dict[str, str], more: Iterable[Renderabl
 
 def components(answer: Footprint) -> Group:
     figures = answer.predicted
-    rows = [
-        (Text.assemble(mark, " ", name), mib(size), f"{size / figures.total_mib:.0%}")
-        for mark, (name, size) in zip(_MARKS, figures.components().items(), strict=True)
-    ]
     when = "while loading" if figures.peak_phase == "load" else f"in {figures.peak_phase}"
-    return Group("", TerminalOnly(_bar(answer)), table([f"at the peak, {when}", ">MiB", ">share"], rows))
+    headings = [f"at the peak, {when}", ">MiB", ">share"]
+    rows = [(name, mib(size), f"{size / figures.total_mib:.0%}") for name, size in figures.components().items()]
+    marked = [(Text.assemble(mark, " ", name), *cells) for mark, (name, *cells) in zip(_MARKS, rows, strict=True)]
+    return Group("", TerminalOnly(Group(_bar(answer), table(headings, marked)), on_a_page=table(headings, rows)))
 
 
 def course(answer: Footprint, phases: Iterable[str], time_caveat: str = "") -> Iterator[RenderableType]:

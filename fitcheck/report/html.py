@@ -54,7 +54,9 @@ def _blocks(part: object) -> Iterator[Block]:
         case Group():
             for inner in part.renderables:
                 yield from _blocks(inner)
-        case TerminalOnly() | "":
+        case TerminalOnly():
+            yield from _blocks(part.on_a_page)
+        case "":
             pass
         case Text() | str():
             is_code = isinstance(part, Text) and part.no_wrap

@@ -40,7 +40,7 @@ def context_lines(result: ModelProfile) -> dict[str, str]:
 
 
 def show(result: ModelProfile, explain: bool = False) -> RenderableType:
-    return Group(estimate.show(result, context=context_lines(result)), *_sections(result, None if explain else _ROWS))
+    return Group(estimate.show(result, explain, context_lines(result)), *_sections(result, None if explain else _ROWS))
 
 
 def _sections(result: ModelProfile, most: int | None) -> Iterator[RenderableType]:

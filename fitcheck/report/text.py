@@ -106,9 +106,10 @@ def warnings(lines: Iterable[str]) -> RenderableType:
 
 @dataclass
 class TerminalOnly:
-    """A picture made of characters, which a page leaves out."""
+    """A picture made of characters, and what a page has in its place."""
 
     picture: RenderableType
+    on_a_page: RenderableType
 
     def __rich__(self) -> RenderableType:
         return self.picture

@@ -2,15 +2,11 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
-
-_JSON_START = re.compile(r'\{\s*["}]|\[\s*\{')
 
 
 def read_text(path: Path, limit_mib: int) -> str:
@@ -23,29 +19,6 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise FitcheckError(f"{path} is larger than {limit_mib} MiB, the limit for such a file. Check the path.")
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
-
-
-def json_values(text: str, name: object) -> Iterator[Any]:
-    """Each JSON object or list of objects in the text, skipping log lines around them."""
-    if not text.strip():
-        raise FitcheckError(f"{name} is empty. Save or download it again.")
-    decoder, position, found = json.JSONDecoder(), 0, False
-    while match := _JSON_START.search(text, position):
-        try:
-            value, position = decoder.raw_decode(text, match.start())
-        except RecursionError:
-            raise FitcheckError(f"{name} is nested too deeply to be read. Check the path.") from None
-        except ValueError as error:
-            line_start = text.rfind("\n", 0, match.start()) + 1
-            if not text[line_start : match.start()].strip():
-                where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-                raise FitcheckError(f"{name} is truncated or not valid JSON{where}. Fix it or save it again.") from None
-            position = text.find("\n", match.start()) % (len(text) + 1)
-            continue
-        found = True
-        yield value
-    if not found:
-        raise FitcheckError(f"{name} holds no JSON object. Check the path.")
 
 
 def parse_json(text: str, name: object) -> Any:

@@ -1,7 +1,9 @@
 """Reads run files, ours and those of the script that `measure` replaces."""
 
 import glob
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ from pydantic import ValidationError
 
 from fitcheck.sources import older_runs
 from fitcheck.sources.config_checks import check_config
-from fitcheck.sources.files import json_values, read_text
+from fitcheck.sources.files import broken_json, read_text
 from fitcheck.sources.gpus import match_gpu
 from fitcheck.sources.models import find_model
 from fitcheck.sources.places import release
@@ -23,6 +25,7 @@ from fitcheck.spec.run import RunFile
 
 MOST_FILES = 100_000
 _LIMIT_MIB = 64
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*\{')
 _UNNAMED_RELEASE = (2, 10)
 """The T4 runs whose files name no release show its order of ties and its workspaces."""
 
@@ -74,7 +77,7 @@ def read_runs(patterns: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
     for path in paths:
         entries: list[Any] = []
         try:
-            for value in json_values(read_text(path, _LIMIT_MIB), path):
+            for value in _json_among_log_lines(read_text(path, _LIMIT_MIB), path):
                 entries += _entries(value)
             if not entries:
                 raise FitcheckError(f"{path} holds no run. Make one with `fitcheck measure --json`.")
@@ -99,6 +102,26 @@ def _expand(pattern: str) -> Iterator[Path]:
             yield from sorted(file for file in path.rglob("*") if file.suffix.lower() in (".json", ".jsonl"))
         else:
             yield path
+
+
+def _json_among_log_lines(text: str, path: Path) -> Iterator[Any]:
+    """Each JSON object or list of objects. A run file is often redirected output, with the libraries' lines in it."""
+    if not text.strip():
+        raise FitcheckError(f"{path} is empty. Save or download it again.")
+    decoder, position = json.JSONDecoder(), 0
+    while match := _JSON_START.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, match.start())
+        except RecursionError as error:
+            raise broken_json(path, error) from None
+        except ValueError as error:
+            before_it = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
+            if not before_it.strip():  # It starts its line, so it is no part of a log line.
+                raise broken_json(path, error) from None
+            line_end = text.find("\n", match.start())
+            position = len(text) if line_end < 0 else line_end
+        else:
+            yield value
 
 
 def _entries(value: Any) -> list[Any]:

@@ -94,7 +94,9 @@ def test_a_notebook_and_a_page_show_the_same_result(tmp_path):
         "KV cache": fitcheck.infer(model, runtime="vllm"),
         "OUT OF HOST RAM": fitcheck.diagnose("Killed"),
         "Nothing was written": fitcheck.calibrate(tmp_path / "run.json", dry_run=True),
-        "achieved": Benchmark(device="cpu", timings=[], rates=Rates(tflops={}, bandwidth_gb_s=9, launch_us=1)),
+        "achieved": Benchmark(
+            device="cpu", empty_seconds=0, timings=[], rates=Rates(tflops={}, bandwidth_gb_s=9, launch_us=1)
+        ),
     }
     for words, result in results.items():
         for html in (result._repr_html_(), as_page(result, tmp_path)):
