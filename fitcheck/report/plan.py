@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from fitcheck.report.advice import lines_to_copy
 from fitcheck.report.text import VERDICT_STYLES, flags, mib, notes, table, text, unwrapped
 from fitcheck.spec.estimate import Verdict
 from fitcheck.spec.plan import Cell, Plan
@@ -12,11 +13,11 @@ from fitcheck.spec.plan import Cell, Plan
 CELL_WORDS = {Verdict.FITS: "fits", Verdict.TIGHT: "tight", Verdict.OOM: "·"}
 
 
-def add_commands(plan: Plan, model: object, recipes: Sequence[object], profile: object) -> Plan:
+def add_commands(plan: Plan, model: object, recipes: Sequence[object], calibration: object) -> Plan:
     name = [] if model is None else [f"./{model}" if str(model).startswith("-") else str(model)]
     start = shlex.join(["fitcheck", "estimate", *name, *(word for path in recipes for word in ("--recipe", str(path)))])
     for choice in plan.choices:
-        choice.command = f"{start} {flags(choice.options | {'profile': profile})}".strip()
+        choice.command = f"{start} {flags(choice.options | {'calibration': calibration})}".strip()
     return plan
 
 
@@ -34,19 +35,19 @@ def map_title(plan: Plan) -> str:
 
 def columns(plan: Plan) -> tuple[list[str], list[list[str]]]:
     headings = ["", "setting", ">batch", ">length", ">MiB", ">tokens/s"]
-    headings += [f">{name}" for name in ("hours", "cost") if any(getattr(it, name) is not None for it in plan.choices)]
+    headings += [f">{name}" for name in ("hours", "cost") if any(getattr(choice, name) is not None for choice in plan.choices)]
     rows = [
         [
             str(number),
-            it.title,
-            f"{it.job.batch_size:,}",
-            f"{it.job.seq_len:,}",
-            mib(it.process_mib),
-            mib(it.tokens_per_second),
-            mib(it.hours),
-            mib(it.cost),
+            choice.title,
+            f"{choice.job.batch_size:,}",
+            f"{choice.job.seq_len:,}",
+            mib(choice.process_mib),
+            mib(choice.tokens_per_second),
+            mib(choice.hours),
+            mib(choice.cost),
         ]
-        for number, it in enumerate(plan.choices, 1)
+        for number, choice in enumerate(plan.choices, 1)
     ]
     return headings, [row[: len(headings)] for row in rows]
 
@@ -64,7 +65,8 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
         yield ""
         yield text(f"# {number}: {choice.title}", "dim")
         yield unwrapped(choice.command, "cyan")
-        yield notes("in the recipe", choice.recipe_lines)
+        yield lines_to_copy("or in the recipe", choice.recipe_lines)
+        yield lines_to_copy("in your script, once the model is loaded", choice.code_lines)
     if plan.map:
         yield ""
         yield text(map_title(plan), "bold")
@@ -73,7 +75,7 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
 
 
 def _map(cells: list[Cell]) -> RenderableType:
-    batches, lengths = sorted({it.batch_size for it in cells}), sorted({it.seq_len for it in cells})
-    words = {(it.seq_len, it.batch_size): text(CELL_WORDS[it.verdict], VERDICT_STYLES[it.verdict]) for it in cells}
+    batches, lengths = sorted({cell.batch_size for cell in cells}), sorted({cell.seq_len for cell in cells})
+    words = {(cell.seq_len, cell.batch_size): text(CELL_WORDS[cell.verdict], VERDICT_STYLES[cell.verdict]) for cell in cells}
     rows = [(f"{length:,}", *(words.get((length, batch), "") for batch in batches)) for length in lengths]
     return table([">length \\ batch", *(f">{batch}" for batch in batches)], rows)

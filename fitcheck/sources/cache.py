@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -17,6 +18,9 @@ from fitcheck.spec.errors import FitcheckError
 MOST_BYTES = 256 * MIB
 MOST_ENTRIES = 4000
 _SUFFIX = ".json.z"
+_ENTRY = r"[0-9a-f]{32}(-\d+)*" + re.escape(_SUFFIX)
+_OWN_FILE = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]{{12}}\.tmp")
+"""An entry under a key of `key_of`, with any sizes after it, or write_atomically's draft of one."""
 
 
 @cache
@@ -57,13 +61,11 @@ def keys_starting(prefix: str) -> list[str]:
 
 
 def _trim() -> None:
-    """Drop the least recently used entries, and the drafts that killed runs left behind."""
+    """Drop the least recently used entries and drafts. The folder may hold a user's files too, which are left alone."""
     with os.scandir(cache_folder()) as entries:
-        files = [
-            (entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in entries if _SUFFIX in entry.name
-        ]
-    total = 0
-    for count, (_, size, path) in enumerate(sorted(files, reverse=True)):
-        total += size
-        if total > MOST_BYTES or count >= MOST_ENTRIES:
-            Path(path).unlink(missing_ok=True)
+        own = [entry for entry in entries if _OWN_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)]
+    total_bytes = 0
+    for count, entry in enumerate(sorted(own, key=lambda entry: entry.stat().st_mtime, reverse=True), 1):
+        total_bytes += entry.stat().st_size
+        if total_bytes > MOST_BYTES or count > MOST_ENTRIES:
+            Path(entry.path).unlink(missing_ok=True)

@@ -28,12 +28,24 @@ def test_a_cache_that_cannot_be_written_costs_nothing(empty_cache):
 
 def test_the_least_recently_used_entries_go(monkeypatch, empty_cache):
     monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
-    for age, key in enumerate("abc"):
-        cache.write(key, key)
-        os.utime(next(empty_cache.glob(f"{key}.*")), (age, age))
-    cache.read("a")
-    cache.write("d", "d")
-    assert [cache.read(key) for key in "abcd"] == ["a", None, "c", "d"]
+    keys = {name: cache.key_of(name) for name in "abcd"}
+    for age, name in enumerate("abc"):
+        cache.write(keys[name], name)
+        os.utime(next(empty_cache.glob(f"{keys[name]}.*")), (age, age))
+    cache.read(keys["a"])
+    cache.write(keys["d"], "d")
+    assert [cache.read(key) for key in keys.values()] == ["a", None, "c", "d"]
+
+
+def test_only_its_own_files_go(monkeypatch, empty_cache):
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    key = cache.key_of("job")
+    strangers = {"train.json.zst", "train.json.z", ".train.json.z.0123456789ab.tmp", f"{key}.json.z.bak"}
+    empty_cache.mkdir()
+    for name in (*strangers, f"{key}-1-2048.json.z", f".{key}.json.z.0123456789ab.tmp"):
+        (empty_cache / name).write_text("data")
+    cache.write(key, 1)
+    assert {file.name for file in empty_cache.iterdir()} == strangers
 
 
 def test_readers_never_see_half_a_write():

@@ -1,63 +1,101 @@
 """The largest batch or length that fits, in few traces."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Estimate, Verdict
 from fitcheck.spec.job import MAX_BATCH, MAX_TOKENS, Job
 
-Ask = Callable[[Job], Estimate]
-_USABLE = 0.9
-"""A first guess at the share of a card that tensors can fill. It only steers the search."""
+Sizes = Sequence[int]
+"""The candidates, in ascending order."""
+
+_SHORTEST = 128
+_LENGTHS_FOR_EACH_DOUBLING = 8
+_CONTEXT_IF_UNKNOWN = 1 << 17
+"""Where a config states no context length, the search stops at 128k, the usual one of today's models."""
+
+# These only steer the search: whatever they are, it ends at a size that fits while the next one does not.
+_USABLE_SHARE = 0.9
+"""How much of a card tensors can usually fill."""
+_LONGEST_LEAP = 64
+"""A line through small sizes says little about sizes more than this many times larger."""
+_GUESSES_ALONG_THE_LINE = 2
+_FIRST_STRIDE_SHARE = 1 / 32
 
 
-def lengths(limit: int) -> list[int]:
+class _Peak(NamedTuple):
+    size: int
+    allocated_mib: float
+
+
+def lengths_up_to(limit: int) -> list[int]:
     """Multiples of 128, at most eight for each doubling, and the limit itself."""
-    found, length = [], 128
+    found, length = [], _SHORTEST
     while length < limit:
         found.append(length)
-        length += max(128, 1 << length.bit_length() - 4)
+        power_of_two = 1 << (length.bit_length() - 1)
+        length += max(_SHORTEST, power_of_two // _LENGTHS_FOR_EACH_DOUBLING)
     return [*found, limit]
 
 
-def largest_batch(ask: Ask, job: Job) -> Estimate | None:
-    return largest(ask, job, "batch_size", range(1, min(MAX_BATCH, MAX_TOKENS // job.seq_len) + 1))
+def batches(job: Job) -> Sizes:
+    return range(1, min(MAX_BATCH, MAX_TOKENS // job.seq_len) + 1)
 
 
-def longest_sequence(ask: Ask, job: Job, context: int | None) -> Estimate | None:
-    limit = min(max(context or 1 << 17, job.seq_len), MAX_TOKENS // job.batch_size)
-    return largest(ask, job, "seq_len", sorted({*lengths(limit), job.seq_len}))
+def lengths(job: Job, context_length: int | None) -> Sizes:
+    limit = min(max(context_length or _CONTEXT_IF_UNKNOWN, job.seq_len), MAX_TOKENS // job.batch_size)
+    return sorted({*lengths_up_to(limit), job.seq_len})
 
 
-def largest(ask: Ask, job: Job, option: str, sizes: Sequence[int]) -> Estimate | None:
+def largest_batch(ask: Callable[[Job], Estimate], job: Job) -> Estimate | None:
+    return largest(lambda size: ask(job.but(batch_size=size)), job.batch_size, batches(job))
+
+
+def largest(ask: Callable[[int], Estimate], start: int, sizes: Sizes) -> Estimate | None:
     """The estimate at a size that fits while the next one does not, or None if the smallest does not."""
-    low, high, best = -1, len(sizes), None
-    index = max(0, bisect_right(sizes, getattr(job, option)) - 1)
-    seen: list[tuple[int, float]] = []
-    while high - low > 1:
+    fits, misses = -1, len(sizes)  # The indices between which the edge lies.
+    index = max(0, bisect_right(sizes, start) - 1)
+    best = None
+    peaks: list[_Peak] = []
+    while misses - fits > 1:
         try:
-            answer = ask(job.but(**{option: sizes[index]}))
+            answer = ask(sizes[index])
         except FitcheckError:  # Too short for its images, say.
-            if not seen:
+            if not peaks:
                 raise
-            return best
+            break
         if answer.verdict is Verdict.FITS:
-            low, best = index, answer
+            fits, best = index, answer
         else:
-            high = index
-        figures = answer.predicted
-        seen = (seen or [(0, figures.after_load_allocated_mib)]) + [(sizes[index], figures.peak_allocated_mib)]
-        index = _next_guess(sizes, seen, _USABLE * (answer.gpu.capacity_mib - figures.context_mib), low, high)
+            misses = index
+        peaks.append(_Peak(sizes[index], answer.predicted.peak_allocated_mib))
+        guess = _along_the_line(sizes, peaks, answer)
+        if guess is None:
+            guess = _by_strides(index, fits, misses, len(peaks))
+        index = min(max(guess, fits + 1), misses - 1)
     return best
 
 
-def _next_guess(sizes: Sequence[int], seen: list[tuple[int, float]], goal: float, low: int, high: int) -> int:
-    """Along the line through the last two points; once near, in steps that double; then by halves."""
-    (x0, y0), (x1, y1) = seen[-2:]
-    if len(seen) <= 3 and (y1 - y0) * (x1 - x0) > 0:
-        index = bisect_right(sizes, min(x1 + (goal - y1) * (x1 - x0) / (y1 - y0), 64 * x1)) - 1
-    else:
-        stride, middle = max(1, sizes.index(x1) // 32) << max(0, len(seen) - 4), (low + high) // 2
-        index = min(low + stride, middle) if low >= 0 and sizes[low] == x1 else max(high - stride, middle)
-    return min(max(index, low + 1), high - 1)
+def _along_the_line(sizes: Sizes, peaks: list[_Peak], latest: Estimate) -> int | None:
+    """Where the line through the last two peaks fills the card. The first line starts at the loaded model."""
+    if len(peaks) > _GUESSES_ALONG_THE_LINE:
+        return None
+    before, last = [_Peak(0, latest.predicted.after_load_allocated_mib), *peaks][-2:]
+    mib_for_each = (last.allocated_mib - before.allocated_mib) / (last.size - before.size)
+    if mib_for_each <= 0:
+        return None
+    usable_mib = _USABLE_SHARE * (latest.gpu.capacity_mib - latest.predicted.context_mib)
+    size = last.size + (usable_mib - last.allocated_mib) / mib_for_each
+    return bisect_left(sizes, min(size, _LONGEST_LEAP * last.size)) - 1
+
+
+def _by_strides(index: int, fits: int, misses: int, asked: int) -> int:
+    """Away from the last answer in strides that double, and by halves once the edge is enclosed."""
+    doublings = max(0, asked - _GUESSES_ALONG_THE_LINE - 1)
+    stride = max(1, int(index * _FIRST_STRIDE_SHARE)) << doublings
+    middle = (fits + misses) // 2
+    if index == fits:
+        return min(fits + stride, middle)
+    return max(misses - stride, middle)

@@ -1,0 +1,100 @@
+"""Puts changes of the user's job to the estimator. Plans and advice ask nothing in any other way."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fitcheck.analysis.estimate.estimator import Estimator
+from fitcheck.analysis.request import Request
+from fitcheck.analysis.search import sizes
+from fitcheck.spec.errors import FitcheckError, flag
+from fitcheck.spec.estimate import Estimate, Verdict
+from fitcheck.spec.job import Job
+
+Changes = dict[str, Any]
+"""Options by name, relative to the job as the user gave it. None withdraws one."""
+
+_IMPLIES = {
+    "qlora": ("quant", "precision", "grad_checkpoint"),
+    "flash_attn": ("attn_impl",),
+    "no_lora": ("quant",),
+    "checkpoint_layers": ("grad_checkpoint",),
+}
+
+
+class Found(NamedTuple):
+    """Changes that fit."""
+
+    title: str
+    changes: Changes
+    answer: Estimate
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        seconds = self.answer.predicted.step_seconds
+        return self.answer.job.tokens_per_step / seconds if seconds else None
+
+
+class Trials:
+    """Each job is the one that the user gets by making the changes, so what is printed is what was traced."""
+
+    def __init__(self, estimator: Estimator, request: Request, engine: str, progress: Callable[[str], None]) -> None:
+        self.estimator, self.request, self.engine = estimator, request, engine
+        self.fixed = {*request.fixed, *(name for given in request.fixed for name in _IMPLIES.get(given, ()))}
+        """The options that the user gave, and those that follow from them."""
+        self.best_so_far = ""
+        self._progress = progress
+        self._answers: dict[str, Estimate] = {}
+
+    def remember(self, answer: Estimate) -> None:
+        """Takes the answer for the unchanged job, so that it is not worked out again."""
+        self._answers[self.request.job.model_dump_json()] = answer
+
+    def ask(self, changes: Changes, title: str) -> Estimate:
+        job = self.request.job_with(changes)
+        key = job.model_dump_json()
+        if key not in self._answers:
+            self._announce(title, job)
+            self._answers[key] = self.request.qualify(self.estimator.estimate(job, self.engine, detail=False))
+        return self._answers[key]
+
+    def attempt(self, changes: Changes, title: str) -> Estimate | None:
+        """None where the recipe's tool, the model or the card refuses the changes."""
+        try:
+            return self.ask(changes, title) if self.request.can_change(changes) else None
+        except FitcheckError:
+            return None
+
+    def fitting(self, changes: Changes, title: str) -> Estimate | None:
+        answer = self.attempt(changes, title)
+        return answer if answer and answer.verdict is Verdict.FITS else None
+
+    def largest(self, changes: Changes, title: str, option: str, among: sizes.Sizes) -> Estimate | None:
+        """The estimate at the largest value of `option` that fits, with these changes made too."""
+        start = getattr(self.request.job_with(changes), option)
+        return sizes.largest(lambda size: self.ask(changes | {option: size}, title), start, among)
+
+    def unfixed(self, changes: Changes) -> Changes:
+        return {name: value for name, value in changes.items() if name not in self.fixed}
+
+    def needed(self, changes: Changes) -> Changes:
+        """The changes without those that make no difference to the job."""
+        job, kept = self.request.job_with(changes).model_dump(), dict(changes)
+        for name in changes:
+            others = {other: value for other, value in kept.items() if other != name}
+            try:
+                if self.request.job_with(others).model_dump() == job:
+                    kept = others
+            except FitcheckError:  # The others contradict the job without this one.
+                continue
+        return kept
+
+    def recipe_lines(self, changes: Changes) -> list[str]:
+        lines = self.request.recipe_lines(changes)
+        overriding = [flag(name) for name in changes if name in self.request.fixed and name != "gpu"]
+        if lines and overriding:
+            return [*lines, f"# and drop {', '.join(overriding)}: an option wins over the file"]
+        return lines
+
+    def _announce(self, title: str, job: Job) -> None:
+        news = f"Trying {title}, at {job.batch_size:,} × {job.seq_len:,}"
+        self._progress(f"{news}. Best so far: {self.best_so_far}" if self.best_so_far else news)
