@@ -100,22 +100,48 @@ def _fail(arguments: list[str], kind: str, message: str) -> None:
             output.show_json({"schema_version": 1, "error": {"kind": kind, "message": message}})
 
 
-def main() -> None:
-    arguments = sys.argv[1:]
+def run_without_a_gpu(arguments: list[str]) -> int:
+    """For the commands that only predict, in a process that ends with the answer."""
     output.survive_any_encoding()
-    if arguments[:1] and arguments[0] in _MAY_USE_THE_GPU:
-        # A process group's threads can abort the interpreter's shutdown, and torchrun would then end every rank.
-        (_exit_at_once if "RANK" in os.environ else sys.exit)(run(arguments))
     # No library may start CUDA: the GPU may be busy with the very job in question.
     os.environ["FITCHECK_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # A trace computes only with small tensors, and on a busy machine their threads would spin, waiting for each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
     # Collecting cycles among the libraries' objects, and unloading them at exit, would take a third of the time.
     gc.disable()
-    _exit_at_once(run(arguments))
+    return run(arguments)
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    command = arguments[0] if arguments else None
+    if command in _MAY_USE_THE_GPU:
+        output.survive_any_encoding()
+        code = run(arguments)
+        if "RANK" not in os.environ:
+            sys.exit(code)
+        # A process group's threads can abort the interpreter's shutdown, and torchrun would then end every rank.
+        _exit_at_once(code)
+    _exit_at_once(_estimate_with_neighbours(arguments) if command == "estimate" else run_without_a_gpu(arguments))
+
+
+def _estimate_with_neighbours(arguments: list[str]) -> int:
+    """Once the answer is out, the imports that it paid for serve the questions that are likely to follow."""
+    from fitcheck.analysis.estimate import neighbours, tapes
+
+    nearby = neighbours.Neighbours()
+    tapes.listeners.append(nearby.note)
+    code = run_without_a_gpu(arguments)
+    if code not in (NO_ANSWER, INTERRUPTED):
+        with suppress(KeyboardInterrupt):
+            nearby.trace()
+    return code
 
 
 def _exit_at_once(code: int) -> NoReturn:
-    with suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None:
+            with suppress(OSError, ValueError):  # It is full, or closed.
+                stream.flush()
     os._exit(code)

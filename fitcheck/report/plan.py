@@ -35,7 +35,9 @@ def map_title(plan: Plan) -> str:
 
 def columns(plan: Plan) -> tuple[list[str], list[list[str]]]:
     headings = ["", "setting", ">batch", ">length", ">MiB", ">tokens/s"]
-    headings += [f">{name}" for name in ("hours", "cost") if any(getattr(choice, name) is not None for choice in plan.choices)]
+    headings += [
+        f">{name}" for name in ("hours", "cost") if any(getattr(choice, name) is not None for choice in plan.choices)
+    ]
     rows = [
         [
             str(number),
@@ -76,6 +78,8 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
 
 def _map(cells: list[Cell]) -> RenderableType:
     batches, lengths = sorted({cell.batch_size for cell in cells}), sorted({cell.seq_len for cell in cells})
-    words = {(cell.seq_len, cell.batch_size): text(CELL_WORDS[cell.verdict], VERDICT_STYLES[cell.verdict]) for cell in cells}
+    words = {
+        (cell.seq_len, cell.batch_size): text(CELL_WORDS[cell.verdict], VERDICT_STYLES[cell.verdict]) for cell in cells
+    }
     rows = [(f"{length:,}", *(words.get((length, batch), "") for batch in batches)) for length in lengths]
     return table([">length \\ batch", *(f">{batch}" for batch in batches)], rows)

@@ -8,7 +8,6 @@ from fitcheck.analysis.search import sizes
 from fitcheck.analysis.search.code import code_lines
 from fitcheck.analysis.search.levers import Lever, levers
 from fitcheck.analysis.search.trials import Changes, Trials
-from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Advice, Change, Estimate, Verdict
 
 _LEAST_SAVING_MIB = 1
