@@ -66,3 +66,8 @@ def _work(low: int, high: int, sizes: tuple[int, int, int]) -> int:
     """Work only sets the step time, so a power law through the two points is close enough."""
     first, wanted, last = sizes
     return round(low * (high / low) ** (math.log(wanted / first) / math.log(last / first))) if low and high else low
+
+
+def may_interpolate(tape: Tape) -> bool:
+    """Not where the number of chunks, or the share of each expert, follows from the size."""
+    return not (tape.facts.get("chunks") or tape.facts.get("reads_routing"))
