@@ -18,7 +18,7 @@ class OutOfMemory(Exception):
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple
 
 
 def segment_size(size: int, conf: AllocConf) -> int:
@@ -46,21 +46,27 @@ class Allocator:
         self.allocated = self.reserved = self.requested = self.retries = 0
         self.pools: dict[tuple[int, bool], Pool] = {}
         self._ties = ties or self.conf.ties
+        self._carves = self.conf.max_split_bytes == math.inf and not self.conf.expandable_segments
+        """Whether nothing but its size decides if a cached block is taken and split."""
+        self._rounds_to_divisions = bool(self.conf.divisions)
         self._searches = 0
         """Large requests so far, on any stream: the clock by which the collector ages a free segment."""
         self._cursor = 1 << (ADDRESS_BITS - 1)
 
     def malloc(self, nbytes: int, stream: int = 0) -> Block:
-        size = self._round(nbytes) if self.conf.divisions else (nbytes + 511) & ~511 or MIN_BLOCK
+        if self._rounds_to_divisions:
+            size = self._round(nbytes)
+        else:
+            size = (nbytes + MIN_BLOCK - 1) // MIN_BLOCK * MIN_BLOCK or MIN_BLOCK
         small = size <= SMALL_REQUEST
-        pool = self.pools.get((stream, small))
-        if pool is None:
-            pool = self.pools[stream, small] = Pool(small, by_serial=self._ties is Ties.OLDEST_BLOCK)
+        pool = self.pools.get((stream, small)) or self._new_pool(stream, small)
         if not small:
             self._searches += 1
-        block = self._cached(pool, size) or self._fresh(pool, size)
-        if self._splits(block, size):
-            pool.add(block.split_off_front(size))
+        block = pool.carve(size) if self._carves else None
+        if block is None:
+            block = self._cached(pool, size) or self._fresh(pool, size)
+            if self._splits(block, size):
+                pool.add(block.split_off_front(size))
         block.free, block.requested = False, nbytes
         self.allocated += block.size
         self.requested += nbytes
@@ -79,6 +85,11 @@ class Allocator:
                 if block.whole_segment:
                     self._release(block)
 
+    def _new_pool(self, stream: int, small: bool) -> Pool:
+        least_remainder = MIN_BLOCK if small else SMALL_REQUEST + 1
+        pool = self.pools[stream, small] = Pool(small, least_remainder, by_serial=self._ties is Ties.OLDEST_BLOCK)
+        return pool
+
     def _round(self, nbytes: int) -> int:
         divisions = self.conf.divisions_at(nbytes)
         if divisions > 1 and nbytes > MIN_BLOCK * divisions:
@@ -86,9 +97,8 @@ class Allocator:
         return max(MIN_BLOCK, round_up(nbytes, MIN_BLOCK))
 
     def _splits(self, block: Block, size: int) -> bool:
-        if block.pool.small:
-            return block.size - size >= MIN_BLOCK
-        return block.size - size > SMALL_REQUEST and size < self.conf.max_split_bytes
+        leaves_enough = block.size - size >= block.pool.least_remainder
+        return leaves_enough and (block.pool.small or size < self.conf.max_split_bytes)
 
     def _cached(self, pool: Pool, size: int) -> Block | None:
         block = pool.take_best_fit(size)

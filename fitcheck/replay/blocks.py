@@ -11,7 +11,7 @@ _serials = count()
 class Block:
     """A stretch of one segment, linked to its neighbours there."""
 
-    __slots__ = ("address", "free", "freed_at", "mapped", "next", "pool", "prev", "requested", "serial", "size")
+    __slots__ = ("address", "free", "freed_at", "key", "mapped", "next", "pool", "prev", "requested", "serial", "size")
 
     def __init__(self, pool: "Pool", address: int, size: int, mapped: bool = True) -> None:
         self.pool, self.address, self.size, self.mapped = pool, address, size, mapped
@@ -19,6 +19,8 @@ class Block:
         self.next: Block | None = None
         self.free = True
         self.requested = self.freed_at = 0
+        self.key = 0
+        """Its place in the pool's order, while it is in the pool."""
         self.serial = next(_serials)
         """When torch would have made its record of this block."""
 
@@ -37,12 +39,6 @@ class Block:
         self.serial, rest.serial = rest.serial, self.serial
         return rest
 
-    def absorb(self, following: "Block") -> None:
-        self.size += following.size
-        self.next = following.next
-        if self.next:
-            self.next.prev = self
-
     @property
     def whole_segment(self) -> bool:
         return self.prev is None and self.next is None
@@ -51,26 +47,51 @@ class Block:
 class Pool:
     """The free blocks of one size class on one stream, ordered by size, then by address or by serial."""
 
-    def __init__(self, small: bool, by_serial: bool = False) -> None:
+    def __init__(self, small: bool, least_remainder: int, by_serial: bool = False) -> None:
         self.small, self.by_serial = small, by_serial
+        self.least_remainder = least_remainder
+        """A block is split only if this much of it would be left."""
         self.keys: list[int] = []
         self.blocks: dict[int, Block] = {}
         self.head: Block | None = None
         """With expandable segments, the start of the pool's one address range."""
 
     def add(self, block: Block) -> None:
-        key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
+        block.key = key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
         insort(self.keys, key)
         self.blocks[key] = block
 
     def remove(self, block: Block) -> None:
-        key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
-        del self.keys[bisect_left(self.keys, key)], self.blocks[key]
+        del self.keys[bisect_left(self.keys, block.key)], self.blocks[block.key]
 
     def take_best_fit(self, size: int) -> Block | None:
         keys = self.keys
         index = bisect_left(keys, size << ADDRESS_BITS)
         return self.blocks.pop(keys.pop(index)) if index < len(keys) else None
+
+    def carve(self, size: int) -> Block | None:
+        """Takes the best fit, and leaves here what is worth splitting off, as torch does with its default settings.
+
+        A replay spends most of its time here and in `put_back`, so both spell out what other methods would do.
+        """
+        keys = self.keys
+        index = bisect_left(keys, size << ADDRESS_BITS)
+        if index == len(keys):
+            return None
+        rest = self.blocks.pop(keys.pop(index))
+        if rest.size - size < self.least_remainder:
+            return rest
+        front = Block(self, rest.address, size)
+        front.prev, front.next = rest.prev, rest
+        if rest.prev:
+            rest.prev.next = front
+        rest.prev = front
+        rest.address += size
+        rest.size -= size
+        rest.key = key = rest.size << ADDRESS_BITS | (rest.serial if self.by_serial else rest.address)
+        insort(keys, key)
+        self.blocks[key] = rest
+        return front
 
     def at_least(self, size: int) -> Iterator[Block]:
         start = bisect_left(self.keys, size << ADDRESS_BITS)
@@ -78,17 +99,24 @@ class Pool:
 
     def put_back(self, block: Block) -> Block:
         """Merge a free block with its free neighbours, and keep the result if it is mapped."""
+        keys, blocks = self.keys, self.blocks
         before, after, mapped = block.prev, block.next, block.mapped
         if after and after.free and after.mapped == mapped:
             if mapped:
-                self.remove(after)
-            block.absorb(after)
+                del keys[bisect_left(keys, after.key)], blocks[after.key]
+            block.size += after.size
+            after = block.next = after.next
         if before and before.free and before.mapped == mapped:
             if mapped:
-                self.remove(before)
-            before.absorb(block)
+                del keys[bisect_left(keys, before.key)], blocks[before.key]
+            before.size += block.size
+            before.next = after
             before.serial = block.serial  # torch keeps the record of the block that came back.
             block = before
+        if after:
+            after.prev = block
         if mapped:
-            self.add(block)
+            block.key = key = block.size << ADDRESS_BITS | (block.serial if self.by_serial else block.address)
+            insort(keys, key)
+            blocks[key] = block
         return block
