@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import chdir, suppress
 from pathlib import Path
 
@@ -66,9 +67,15 @@ def _converse(arguments: list[str]) -> Reply | None:
             if os.lstat(socket_name()).st_uid != os.getuid():  # The question holds the environment, tokens included.
                 return None
             connection.connect(socket_name())
+        replies = (Reply(*json.loads(line)) for line in connection.makefile("rb") if line.strip())
+        fork = next(replies, None)
+        if fork is None:
+            return None
+        connection.settimeout(_SECONDS_BETWEEN_HEARTBEATS)
+        # Only now, with a process that can be ended: in a hung worker's queue they would keep a pipe open for ever.
         socket.send_fds(connection, [b" "], [0, 1, 2])
         connection.sendall(encode(_question(arguments)))
-        return _await_answer(connection)
+        return _await_answer(fork.pid, replies)
 
 
 def _question(arguments: list[str]) -> Question:
@@ -78,33 +85,26 @@ def _question(arguments: list[str]) -> Question:
     return Question(describe_setup(), arguments, str(Path.cwd()), dict(os.environ), umask, *encodings)
 
 
-def _await_answer(connection: socket.socket) -> Reply | None:
-    replies = (Reply(*json.loads(line)) for line in connection.makefile("rb") if line.strip())
-    fork: Reply | None = None
+def _await_answer(pid: int, replies: Iterator[Reply]) -> Reply | None:
     interrupted = False
 
     def interrupt(*_: object) -> None:
         """The fork decides what Ctrl-C means: during the advice, it skips only that."""
         nonlocal interrupted
-        if fork is None:
-            raise KeyboardInterrupt
         interrupted = True
         with suppress(ProcessLookupError):
-            os.kill(fork.pid, signal.SIGINT)
+            os.kill(pid, signal.SIGINT)
 
+    last = None
     handler = signal.signal(signal.SIGINT, interrupt)
     try:
-        fork = next(replies, None)
-        connection.settimeout(_SECONDS_BETWEEN_HEARTBEATS)
         last = next(replies, None)
-    except (TimeoutError, ConnectionError) as error:
-        last = None
-        if fork and isinstance(error, TimeoutError):
-            os.kill(fork.pid, signal.SIGKILL)  # It must not wake up later, and write to the terminal.
+    except TimeoutError:
+        os.kill(pid, signal.SIGKILL)  # It must not wake up later, and write to the terminal.
     finally:
         signal.signal(signal.SIGINT, handler)
-    if last is None and interrupted:
-        raise KeyboardInterrupt
+        if last is None and interrupted:
+            raise KeyboardInterrupt
     return last
 
 

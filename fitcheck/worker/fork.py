@@ -23,13 +23,13 @@ def answer(connection: socket.socket, may_answer: Callable[[Question], bool], pr
         with speaking:
             connection.sendall(line)
 
+    say(encode(Reply(os.getpid())))
     threading.Thread(target=_keep_in_touch, args=[say], daemon=True).start()
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)
     question = Question(*json.loads(connection.makefile("rb").readline()))
     if not may_answer(question):
         return
     held_back = _become_the_client(question, streams)
-    say(encode(Reply(os.getpid())))
     exit_code = program(question.arguments)
     sys.stdout.flush()
     sys.stderr.flush()

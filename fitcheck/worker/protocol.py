@@ -1,7 +1,7 @@
 """Where the worker listens, and what it and its client say to each other.
 
-The client sends one line of JSON, a Question, along with its three standard streams. The worker answers in lines of
-JSON too, each a Reply. An empty line only says that it is still alive.
+Each message is a line of JSON. The worker forks and sends a Reply, the client sends its three standard streams and a
+Question, and a second Reply ends it. An empty line only says that the worker is still alive.
 """
 
 import hashlib

@@ -47,9 +47,10 @@ def test_pools_and_streams_do_not_lend_to_each_other():
 def test_the_smallest_block_that_fits_is_taken():
     memory = allocator()
     blocks = [memory.malloc(size * MIB) for size in (60, 30, 40)]
+    smallest_that_fits = blocks[2].address
     for block in blocks:
         memory.free(block)
-    assert memory.malloc(35 * MIB).address == blocks[2].address
+    assert memory.malloc(35 * MIB).address == smallest_that_fits
 
 
 @pytest.mark.parametrize(
