@@ -21,7 +21,7 @@ class NotCovered(Exception):
 def between(low: Tape, high: Tape, sizes: tuple[int, int, int]) -> Tape:
     """`sizes` are those of the lower tape, of the wanted one and of the higher."""
     same = all(getattr(low, name) == getattr(high, name) for name in _SAME)
-    if not same or low.facts.chunks or low.facts.reads_routing:
+    if not same or not may_interpolate(low):
         raise NotCovered
     if [(*op[:4], op.calls) for op in low.ops] != [(*op[:4], op.calls) for op in high.ops]:
         raise NotCovered
@@ -70,4 +70,4 @@ def _work(low: int, high: int, sizes: tuple[int, int, int]) -> int:
 
 def may_interpolate(tape: Tape) -> bool:
     """Not where the number of chunks, or the share of each expert, follows from the size."""
-    return not (tape.facts.get("chunks") or tape.facts.get("reads_routing"))
+    return not (tape.facts.chunks or tape.facts.reads_routing)

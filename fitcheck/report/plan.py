@@ -1,5 +1,6 @@
 """A plan: what fits, how to run it, and the map."""
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,9 @@ CELL_WORDS = {Verdict.FITS: "fits", Verdict.TIGHT: "tight", Verdict.OOM: "·"}
 
 
 def add_commands(plan: Plan, model: object, recipes: Sequence[object], calibration: object) -> Plan:
+    """A recipe that is a Python object has no command line."""
+    if not all(isinstance(recipe, str | os.PathLike) for recipe in recipes):
+        return plan
     name = [] if model is None else [f"./{model}" if str(model).startswith("-") else str(model)]
     start = shlex.join(["fitcheck", "estimate", *name, *(word for path in recipes for word in ("--recipe", str(path)))])
     for choice in plan.choices:

@@ -69,10 +69,11 @@ def test_ties_follow_the_release_unless_an_order_is_given(release, ties, winner)
 def test_in_2_12_a_segment_that_was_split_loses_its_age(release, winner):
     memory = allocator(release=release)
     blocks = [memory.malloc(30 * MIB) for _ in range(2)]
+    expected = blocks[winner].address
     memory.free(blocks[0])
     memory.free(memory.malloc(10 * MIB))
     memory.free(blocks[1])
-    assert memory.malloc(30 * MIB).address == blocks[winner].address
+    assert memory.malloc(30 * MIB).address == expected
 
 
 def test_a_full_card_releases_its_cache_and_retries():

@@ -166,7 +166,9 @@ def test_the_real_worker_gives_twenty_questions_at_once_their_cold_answers(socke
     assert is_cold(by_formula())
     wait_until(socket.exists)
     lengths = [32 * (1 + number % 4) for number in range(20)]
-    questions = [asking("--seq-len", str(length), "--no-cache") for length in lengths]
+    only_the_client = "import sys; from fitcheck.worker import client; sys.exit(client.ask(sys.argv[1:]) != 0)"
+    command = [*PYTHON, "-c", only_the_client, "estimate", ".", "--json", "--no-cache", "--seq-len"]
+    questions = [subprocess.Popen([*command, str(length)], **PIPES) for length in lengths]
     cold = {length: fitcheck.estimate(".", seq_len=length).model_dump(mode="json") for length in set(lengths)}
     for length, question in zip(lengths, questions, strict=True):
         out, code = answer(question)

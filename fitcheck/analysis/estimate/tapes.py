@@ -14,7 +14,17 @@ from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
 
-_NOT_IN_THE_TAPE = {"gpu", "vram_mib", "alloc_conf", "batch_size", "seq_len", "qlora", "flash_attn", "torch_version"}
+_NOT_IN_THE_TAPE = {
+    "gpu",
+    "vram_mib",
+    "alloc_conf",
+    "batch_size",
+    "seq_len",
+    "qlora",
+    "flash_attn",
+    "torch_version",
+    "ram_efficient_loading",
+}
 """The release does shape a tape, but through the target."""
 
 
@@ -41,7 +51,7 @@ class Family:
     @cached_property
     def key(self) -> str:
         ignored = set(_NOT_IN_THE_TAPE)
-        if self.job.parallel == "device-map":  # The placement depends on the cards' size.
+        if self.job.parallel_entry.follows_capacity:
             ignored.remove("vram_mib")
         options = self.job.model_dump(exclude=ignored)
         return cache.key_of(self.model.config, options, self.target, self.serving, self.skewed)

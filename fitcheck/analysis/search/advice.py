@@ -5,10 +5,10 @@ from collections.abc import Callable
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
 from fitcheck.analysis.search import sizes
-from fitcheck.analysis.search.code import code_lines
-from fitcheck.analysis.search.levers import Lever, levers
+from fitcheck.analysis.search.levers import code_lines
 from fitcheck.analysis.search.trials import Changes, Trials
 from fitcheck.spec.estimate import Advice, Change, Estimate, Verdict
+from fitcheck.spec.techniques.entry import Lever
 
 _LEAST_SAVING_MIB = 1
 """Savings are printed in whole MiB."""
@@ -16,7 +16,7 @@ _LEAST_SAVING_MIB = 1
 
 class Advisor:
     def __init__(self, estimator: Estimator, request: Request, engine: str, progress: Callable[[str], None]) -> None:
-        self.estimator, self.request, self.job = estimator, request, request.job
+        self.request, self.job = request, request.job
         self.trials = Trials(estimator, request, engine, progress)
 
     def advise(self, answer: Estimate) -> Advice:
@@ -36,7 +36,7 @@ class Advisor:
 
     def _remedies(self, answer: Estimate) -> Advice:
         helpful: list[Change] = []
-        for lever in [*self._smaller_batch(), *self._levers({}, answer), *self._shorter(answer)]:
+        for lever in [*self._smaller_batch(), *self.trials.levers({}, answer), *self._shorter(answer)]:
             after = self.trials.attempt(lever.options, lever.title)
             if after is None:
                 continue
@@ -48,11 +48,6 @@ class Advisor:
         helpful.sort(key=lambda change: (not change.keeps_result, change.verdict is not Verdict.FITS))
         one_is_enough = any(change.verdict is Verdict.FITS and change.keeps_result for change in helpful)
         return Advice(changes=helpful, combined=None if one_is_enough else self._combined(answer))
-
-    def _levers(self, made: Changes, answer: Estimate) -> list[Lever]:
-        """What is left to change, once the changes in `made` are made."""
-        job = self.request.job_with(made)
-        return list(levers(self.request.model, job, answer, self.estimator.device(job).gpu.half))
 
     def _accumulating(self, batch_size: int, title: str) -> Lever:
         grad_accum = self.job.grad_accum * self.job.batch_size // batch_size
@@ -94,7 +89,7 @@ class Advisor:
         chosen: list[Lever] = []
         tried: set[str] = set()
         while answer.verdict is not Verdict.FITS:
-            offered = self._levers(_options(chosen), answer)
+            offered = self.trials.levers(_options(chosen), answer)
             if answer.job.batch_size > 1:
                 offered.insert(0, self._accumulating(1, "batch 1 with accumulation"))
             lever = next((lever for lever in offered if lever.title not in tried), None)

@@ -6,6 +6,8 @@ from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import MAX_GPUS, Job
 
 _CARDS_LISTED = 3
+_NEXT_SIZE = 1.08
+"""Cards that are sold as one size differ by up to this, mostly through ECC. One of each size is listed."""
 _LARGE_CARD = "h100-sxm"
 """What clusters are usually made of."""
 _MOST_MACHINES = 512
@@ -24,7 +26,8 @@ def smallest_first(trials: Trials) -> list[Found]:
 def _single_cards(trials: Trials, tensors_mib: float) -> list[Found]:
     found: list[Found] = []
     for gpu in sorted(all_gpus().values(), key=lambda gpu: gpu.capacity_mib):
-        if gpu.capacity_mib <= tensors_mib or not _suits(gpu, trials.request.job):
+        listed_mib = found[-1].answer.gpu.capacity_mib if found else 0
+        if gpu.capacity_mib <= max(tensors_mib, listed_mib * _NEXT_SIZE) or not _suits(gpu, trials.request.job):
             continue
         if answer := trials.fitting({"gpu": gpu.key}, gpu.name):
             found.append(Found(gpu.name, {"gpu": gpu.key}, answer))
@@ -35,9 +38,9 @@ def _single_cards(trials: Trials, tensors_mib: float) -> list[Found]:
 
 
 def _suits(gpu: Gpu, job: Job) -> bool:
-    """Leaves out cards that only emulate the job's bf16, and AMD's, for which a prediction is less certain."""
+    """Leaves out laptops, cards that only emulate the job's bf16, and AMD's, whose predictions are less certain."""
     emulates = gpu.half != "bf16" and "bf16" in (job.precision, job.autocast)
-    return not (emulates or gpu.rocm)
+    return not (emulates or gpu.rocm or gpu.key.endswith("-laptop"))
 
 
 def _counts(trials: Trials) -> list[int]:

@@ -1,12 +1,14 @@
 """The changes that save memory, each with its cost. Those that leave the result alone come first."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from fitcheck.sources.places import modelled_release
+from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
-from fitcheck.spec.techniques.entry import Lever as Lever
+from fitcheck.spec.techniques.entry import Lever
 from fitcheck.spec.techniques.kernels import KERNEL_LIBRARIES
 from fitcheck.spec.techniques.loops import LOOPS
 from fitcheck.spec.techniques.lora import LORA
@@ -22,6 +24,13 @@ _EVERY_TECHNIQUE = [
     LORA,
     QUANTIZATION,
 ]
+_SOME_CHECKPOINTS = """\
+# Leave a trainer's own gradient_checkpointing off: it would undo this.
+from transformers import GradientCheckpointingLayer as Layer
+model.gradient_checkpointing_enable({{"use_reentrant": False}})
+layers = [m for m in model.get_decoder().modules() if isinstance(m, Layer)]
+for layer in layers[{count}:]:
+    layer.gradient_checkpointing = False"""
 
 
 def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Lever]:
@@ -32,13 +41,26 @@ def levers(model: Model, job: Job, answer: Estimate, half: str) -> Iterator[Leve
         yield Lever("checkpointing", every_layer, "one more forward pass", True)
     yield from (lever for lever in offered if lever.keeps_result)
     yield from _in_evaluation(job)
-    if "expandable_segments" not in job.alloc_conf:
+    if not AllocConf.parse(job.alloc_conf).expandable_segments:
         variable = "PYTORCH_ALLOC_CONF" if modelled_release(job.torch_version) >= (2, 10) else "PYTORCH_CUDA_ALLOC_CONF"
-        settings = ",".join(filter(None, [job.alloc_conf, "expandable_segments:True"]))
-        yield Lever("expandable segments", {"alloc_conf": settings}, f"set {variable}", True)
+        yield Lever("expandable segments", {"alloc_conf": _expandable(job.alloc_conf)}, f"set {variable}", True)
     if job.precision != half and (job.precision == "fp32" or half == "fp16"):
         yield Lever(f"{half} weights", {"precision": half}, "other rounding", False)
     yield from (lever for lever in offered if not lever.keeps_result)
+
+
+def code_lines(changes: dict[str, Any]) -> list[str]:
+    """The Python that makes those changes for which no tool has a switch. It runs once `model` is loaded."""
+    lines = [line for technique in _EVERY_TECHNIQUE for line in technique.code_lines(changes)]
+    if count := changes.get("checkpoint_layers"):
+        lines += _SOME_CHECKPOINTS.format(count=count).splitlines()
+    return lines
+
+
+def _expandable(alloc_conf: str) -> str:
+    """The user's other settings stay."""
+    others = [part for part in alloc_conf.split(",") if part.strip() and "expandable_segments" not in part]
+    return ",".join([*others, "expandable_segments:True"])
 
 
 def _in_evaluation(job: Job) -> Iterator[Lever]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
 from fitcheck.analysis.search import cards, settings, size_map, sizes
-from fitcheck.analysis.search.code import code_lines
+from fitcheck.analysis.search.levers import code_lines
 from fitcheck.analysis.search.trials import Found, Trials
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.gpu import Card

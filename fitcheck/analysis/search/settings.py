@@ -1,21 +1,36 @@
 """Each mix of weights and memory savers that fits, at its largest batch."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import combinations
 
 from fitcheck.analysis.search import sizes
 from fitcheck.analysis.search.trials import Changes, Found, Trials
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.techniques.entry import Lever
 
+# The techniques say what they could save. These say what a plan does with a lever, by the option that it changes.
+_ALWAYS_TAKEN = {"sdpa_backend"}
+_MIXED = {"loss"}
+"""Tried with and without, like checkpointing."""
+_PLANNED_APART = ("optimizer", "quant")
+"""These alter what is learned, so the job is planned with and without each."""
+
+_CHECKPOINTING = Lever("checkpointing", {"grad_checkpoint": True}, "one more forward pass", True)
 _MOST_LAYERS_CHECKPOINTED = 0.75
 """Beyond this share, sparing the other layers gains too little to be worth lines of code."""
 
 
 def fastest_first(trials: Trials) -> list[Found]:
+    base, offered = _starting_point(trials)
+    savers = [lever for lever in offered if lever.options.keys() & _MIXED]
+    if "grad_checkpoint" not in trials.fixed:
+        savers.insert(0, _CHECKPOINTING)
     found: list[Found] = []
-    for title, weights in _kinds_of_weights(trials):
-        for one in _with_savers(trials, title, weights):
+    for variant in _variants(offered):
+        for one in _with_savers(trials, base, variant, savers):
             found.append(one)
             found.sort(key=_speed, reverse=True)
             trials.best_so_far = f"{found[0].title}, batch {found[0].answer.job.batch_size:,}"
@@ -29,58 +44,73 @@ def _speed(found: Found) -> float:
     return found.tokens_per_second or found.answer.job.batch_size
 
 
-def _kinds_of_weights(trials: Trials) -> Iterator[tuple[str, Changes]]:
-    request, job = trials.request, trials.request.job
-    half = trials.estimator.device(job).gpu.half
-    usual = trials.unfixed({"precision": half}) if job.precision == "bf16" else {}
-    trials.ask(usual, "the job")  # What is wrong with the job itself is the user's to hear.
-    if job.no_lora:
-        yield "full fine-tuning", usual
-        if job.optimizer.startswith("adamw") and not {"optimizer", "optimizer_dtype"} & trials.fixed:
-            yield "full fine-tuning, 8-bit optimizer", usual | {"optimizer": "adam8bit"}
-        return
-    yield "LoRA" if job.quant == "none" else "QLoRA", usual
-    if not job.four_bit and "quant" not in trials.fixed and not request.model.quantization:
-        qlora = usual | trials.unfixed({"quant": "nf4", "double_quant": True})
-        without_upcast = qlora | trials.unfixed({"kbit_prep": "none"})
-        yield "QLoRA", without_upcast if request.can_change(without_upcast) else qlora
-
-
-def _with_savers(trials: Trials, title: str, weights: Changes) -> Iterator[Found]:
-    """From the most savers to the fewest: what does not fit with a saver does not fit without it."""
+def _starting_point(trials: Trials) -> tuple[Changes, list[Lever]]:
+    """The changes that every setting has, and what the techniques offer on top of them."""
     job = trials.request.job
-    savers: Changes = {"grad_checkpoint": True}
-    if job.loss == "standard" and job.loop in ("plain", "trainer"):
-        savers["loss"] = "liger"
-    savers = trials.unfixed(savers)
-    missed: list[set[str]] = []
+    half = trials.estimator.device(job).gpu.half
+    base = trials.unfixed({"precision": half}) if job.precision == "bf16" else {}
+    if not trials.request.can_change(base):
+        base = {}
+    probe = base | trials.unfixed(_CHECKPOINTING.options)  # The search would trace this one anyway.
+    if trials.attempt(probe, "the job") is None:
+        probe = base
+    answer = trials.ask(probe, "the job")  # What is wrong with the job itself is the user's to hear.
+    offered = [
+        lever
+        for lever in trials.levers(probe, answer)
+        if not lever.options.keys() & trials.fixed and trials.request.can_change(base | lever.options)
+    ]
+    for lever in offered:
+        if lever.options.keys() & _ALWAYS_TAKEN and trials.attempt(probe | lever.options, lever.title):
+            base = base | lever.options
+    return base, offered
+
+
+def _variants(offered: list[Lever]) -> list[list[Lever]]:
+    """The job as it is, and for each of these options the last lever that changes it, which saves the most."""
+    last = {name: lever for lever in offered for name in _PLANNED_APART if name in lever.options}
+    return [[], *([lever] for lever in last.values() if not lever.keeps_result)]
+
+
+def _with_savers(trials: Trials, base: Changes, variant: list[Lever], savers: list[Lever]) -> Iterator[Found]:
+    """From the most savers to the fewest: what does not fit with a saver does not fit without it."""
+    missed: list[tuple[Lever, ...]] = []
     for count in range(len(savers), -1, -1):
-        for names in combinations(savers, count):
-            if any(set(names) <= more for more in missed):
+        for mix in combinations(savers, count):
+            if any(all(saver in more for saver in mix) for more in missed):
                 continue
-            changes = trials.unfixed({"grad_checkpoint": False}) | {name: savers[name] for name in names}
-            first = trials.attempt(weights | changes, title)
-            if first is None:
+            changes = base | trials.unfixed({"grad_checkpoint": False})
+            for lever in (*variant, *mix):
+                changes |= lever.options
+            title = _title(trials, changes, [*variant, *mix])
+            if title is None or trials.attempt(changes, title) is None:
                 continue
-            efficient = weights | trials.unfixed({"sdpa_backend": "efficient"})
-            if first.predicted.attention == "sdpa math" and trials.attempt(efficient | changes, title):
-                weights = efficient
-            if one := _at_largest_batch(trials, title, weights | changes):
+            if one := _at_largest_batch(trials, title, changes):
                 yield one
             else:
-                missed.append(set(names))
+                missed.append(mix)
+
+
+def _title(trials: Trials, changes: Changes, chosen: list[Lever]) -> str | None:
+    """Such as "QLoRA, checkpointing, fused loss". None where the changes contradict the job."""
+    try:
+        job = trials.request.job_with(changes)
+    except FitcheckError:
+        return None
+    parts = ["LoRA" if job.quant == "none" else "QLoRA"]
+    if job.no_lora:
+        parts = ["full fine-tuning"]
+    if job.grad_checkpoint and _CHECKPOINTING not in chosen:
+        chosen = [_CHECKPOINTING, *chosen]
+    parts += [re.sub("^an? ", "", lever.title) for lever in chosen if "quant" not in lever.options]
+    return ", ".join(parts)
 
 
 def _at_largest_batch(trials: Trials, title: str, changes: Changes) -> Found | None:
-    job = trials.request.job_with(changes)
-    if job.grad_checkpoint:
-        title += ", checkpointing"
-    if "loss" in changes:
-        title += ", fused loss"
     if "batch_size" in trials.fixed:
         best = trials.fitting(changes, title)
     else:
-        best = trials.largest(changes, title, "batch_size", sizes.batches(job))
+        best = trials.largest(changes, title, "batch_size", sizes.batches(trials.request.job))
     if best is None:
         return None
     return Found(title, changes | trials.unfixed({"batch_size": best.job.batch_size}), best)

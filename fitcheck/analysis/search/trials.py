@@ -6,19 +6,14 @@ from typing import Any, NamedTuple
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
 from fitcheck.analysis.search import sizes
+from fitcheck.analysis.search.levers import levers
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate, Verdict
-from fitcheck.spec.job import Job
+from fitcheck.spec.job import SHORTHANDS, Job
+from fitcheck.spec.techniques.entry import Lever
 
 Changes = dict[str, Any]
 """Options by name, relative to the job as the user gave it. None withdraws one."""
-
-_IMPLIES = {
-    "qlora": ("quant", "precision", "grad_checkpoint"),
-    "flash_attn": ("attn_impl",),
-    "no_lora": ("quant",),
-    "checkpoint_layers": ("grad_checkpoint",),
-}
 
 
 class Found(NamedTuple):
@@ -39,7 +34,8 @@ class Trials:
 
     def __init__(self, estimator: Estimator, request: Request, engine: str, progress: Callable[[str], None]) -> None:
         self.estimator, self.request, self.engine = estimator, request, engine
-        self.fixed = {*request.fixed, *(name for given in request.fixed for name in _IMPLIES.get(given, ()))}
+        implied = (name for given, value in request.fixed.items() if value for name in SHORTHANDS.get(given, ()))
+        self.fixed = {*request.fixed, *implied}
         """The options that the user gave, and those that follow from them."""
         self.best_so_far = ""
         self._progress = progress
@@ -72,6 +68,11 @@ class Trials:
         """The estimate at the largest value of `option` that fits, with these changes made too."""
         start = getattr(self.request.job_with(changes), option)
         return sizes.largest(lambda size: self.ask(changes | {option: size}, title), start, among)
+
+    def levers(self, made: Changes, answer: Estimate) -> list[Lever]:
+        """What is left to change, once the changes in `made` are made. `answer` is their estimate."""
+        job = self.request.job_with(made)
+        return list(levers(self.request.model, job, answer, self.estimator.device(job).gpu.half))
 
     def unfixed(self, changes: Changes) -> Changes:
         return {name: value for name, value in changes.items() if name not in self.fixed}

@@ -70,3 +70,7 @@ class Technique:
     def savings(self, model: Model, job: Job, answer: Estimate) -> Iterable[Lever]:
         """What it could save this job. It is asked whether or not the job uses it."""
         return ()
+
+    def code_lines(self, changes: dict[str, Any]) -> Iterable[str]:
+        """The Python that makes a change of its options for which no tool has a switch."""
+        return ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fitcheck.spec.base import Options, option
 from fitcheck.spec.techniques.entry import Doubt, Lever, Need, Technique
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from fitcheck.spec.model import Model
 
 SAVERS = "Kernels and memory savers"
+_EFFICIENT_ATTENTION = """\
+import torch
+from transformers.integrations import sdpa_attention
+sdpa_attention.use_gqa_in_sdpa = lambda *args, **kwargs: False
+torch.backends.cuda.enable_flash_sdp(False)
+torch.backends.cuda.enable_cudnn_sdp(False)
+torch.backends.cuda.enable_math_sdp(False)"""
 
 
 class KernelSwitches(Options):
@@ -105,6 +112,9 @@ class Sdpa(KernelEntry):
             yield Lever("memory-efficient attention", {"sdpa_backend": "efficient"}, cost, True)
         if job.attn_impl == "eager":
             yield Lever("SDPA", {"attn_impl": "sdpa"}, "none", True)
+
+    def code_lines(self, changes: dict[str, Any]) -> list[str]:
+        return _EFFICIENT_ATTENTION.splitlines() if changes.get("sdpa_backend") == "efficient" else []
 
 
 class FlashAttention(KernelEntry):
