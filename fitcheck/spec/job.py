@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import model_validator
 
 from fitcheck.spec.alloc_conf import AllocConf
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.base import option
 from fitcheck.spec.release import parse_release
 from fitcheck.spec.techniques.entry import Technique
@@ -77,6 +78,8 @@ class Job(KernelSwitches):
     padded: bool = option(False, BATCH, "Batches hold padding, so attention gets a mask.")
     mixed_padding: bool = option(False, BATCH, "Some batches hold padding and some do not: the worse kind decides.")
     packing: bool = option(False, BATCH, "Each row packs several sequences, told apart by position ids.")
+    pad_multiple: int = option(1, BATCH, "The collator pads each row to a multiple of this.", ge=1, le=MAX_SEQ_LEN)
+    flatten: bool = option(False, BATCH, "With --packing: the collator joins a batch's rows into one.")
     eval_batch_size: int | None = option(None, BATCH, "Also evaluate, with this batch.", ge=1, le=MAX_BATCH)
     eval_samples: int | None = option(
         None, BATCH, "With compute_metrics: samples whose logits Trainer gathers on the GPU.", ge=1, le=1 << 24
@@ -89,6 +92,9 @@ class Job(KernelSwitches):
     kbit_prep: Literal["peft", "trl", "axolotl", "none"] = option(
         "peft", WEIGHTS, "What is upcast around quantized weights. Default: peft, but none under sft and dpo."
     )
+    upcast: Literal["none", "embeddings", "embeddings-while-loading", "layers"] = option(
+        "none", WEIGHTS, "What Axolotl turns to fp32 in a 16-bit model that is not quantized."
+    )
     dequantize: bool = option(False, WEIGHTS, "Unpack an already quantized checkpoint while loading.")
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")
     trust_remote_code: bool = option(False, WEIGHTS, "Allow the model's own Python code to run.")
@@ -96,7 +102,7 @@ class Job(KernelSwitches):
     lora_r: int | None = option(None, ADAPTERS, "Adapter rank. Default: 16.", ge=1, le=1 << 14)
     lora_dropout: float | None = option(None, ADAPTERS, "Adapter dropout. Default: 0.", ge=0, lt=1)
     lora_targets: str | None = option(
-        None, ADAPTERS, "standard (default), minimal, full, all-linear, or a comma list such as q,v,experts."
+        None, ADAPTERS, "standard (default), minimal, full, all-linear, linear-modules, or a list such as q,v,experts."
     )
     dora: bool = option(False, ADAPTERS, "Weight-decomposed adapters.")
     modules_to_save: str | None = option(None, ADAPTERS, "Comma list of modules to copy and train whole.")
@@ -111,6 +117,9 @@ class Job(KernelSwitches):
         None, STEP, "An fp32 copy in 16-bit full fine-tuning. Default: in the plain loop only."
     )
     autocast: Literal["off", "bf16", "fp16"] = option("off", STEP, "Mixed precision, as Trainer's bf16 and fp16.")
+    dpo_logits: Literal["none", "log-softmax", "selective"] = option(
+        "none", STEP, "DPO that makes all logits: LLaMA-Factory's log-softmax, or Axolotl's selective one."
+    )
     keep_outputs: bool = option(False, STEP, "The last outputs stay alive during the next forward.")
 
     grad_checkpoint: bool = option(False, SAVERS, "Recompute each layer in the backward pass.")
@@ -177,6 +186,10 @@ class Job(KernelSwitches):
     def _own_contradictions(self) -> Iterator[str]:
         if self.padded and self.packing:
             yield "--padded contradicts --packing. Drop one of them."
+        if self.flatten and not self.packing:
+            yield "--flatten needs --packing. Add it."
+        if self.dpo_logits != "none" and self.loop != "dpo":
+            yield "--dpo-logits needs --loop dpo. Drop one of them."
         if self.checkpoint_layers and not self.grad_checkpoint:
             yield "--checkpoint-layers contradicts --no-grad-checkpoint. Drop one of them."
         updates_fp16 = self.precision == "fp16" and self.no_lora and not (self.master_weights or self.sharded)
@@ -213,7 +226,30 @@ class Job(KernelSwitches):
     @property
     def computed_loss(self) -> str:
         """--loss, or the loop's own where that is not given."""
-        return self.loop_entry.own_loss if self.loss == "standard" else self.loss
+        if self.loss != "standard" or self.dpo_logits != "none":
+            return self.loss
+        return self.loop_entry.own_loss
+
+    def collated(self) -> Self:
+        """The same job, with the rows and the length that the collator really makes."""
+        if self.pad_multiple == 1 and not self.flatten:
+            return self
+        rows, length, eval_rows = self.batch_size, self.seq_len, self.eval_batch_size
+        if self.flatten:
+            rows, length = 1, rows * length
+            eval_rows = eval_rows and ceil_div(eval_rows, self.batch_size)
+        padded_length = ceil_div(length, self.pad_multiple) * self.pad_multiple
+        shape = {"batch_size": rows, "seq_len": padded_length, "eval_batch_size": eval_rows}
+        job = self.but(**shape, pad_multiple=None, flatten=None)
+        return job.but(padded=True, mixed_padding=None) if padded_length > length and not self.packing else job
+
+    def kinds_of_batch(self) -> list[Self]:
+        """A job for each kind of batch that could be the worst. Only SDPA can need more without a mask."""
+        job = self.collated()
+        if not job.mixed_padding or job.packing:
+            return [job]
+        masks = (True, False) if job.attn_impl == "sdpa" else (True,)
+        return [job.but(mixed_padding=None, padded=padded) for padded in masks]
 
     @property
     def four_bit(self) -> bool:

@@ -95,7 +95,7 @@ def _choose(targets: str, roles: dict[str, str], has_experts: bool, notes: list[
 
     preset = targets.strip().lower()
     if PRESETS.get(preset) == EVERY_PROJECTION:
-        return having("attention", "mixer", "mlp"), has_experts
+        return having("attention", "mixer", "mlp"), has_experts and preset != "linear-modules"
     if preset in PRESETS:
         named = [] if PRESETS[preset] == ATTENTION else [name for word in PRESETS[preset] for name in called(word)]
         found = named or having("attention")

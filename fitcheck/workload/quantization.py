@@ -48,3 +48,16 @@ def prepare_for_training(model: Any, job: Job, machine: Machine) -> None:
     if job.kbit_prep == "trl" and job.autocast == "off" and head is not None:
         # TRL leaves it to autocast to bring the fp32 norm's result down to the head's dtype.
         head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(DTYPES[job.precision]))
+
+
+def upcast_unquantized(model: Any, job: Job) -> None:
+    """Axolotl's loader turns embeddings and norms to fp32, and for most jobs turns them back."""
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    outer = [module for name, module in model.named_modules() if "norm" in name or module in embeddings]
+    for module in outer:
+        module.to(torch.float32)
+    if job.upcast == "layers":
+        model.to(torch.float32)
+    if job.upcast != "embeddings":
+        for module in outer:
+            module.to(DTYPES[job.precision])

@@ -24,6 +24,7 @@ class Workload:
     steps_to_settle = TRAINING_STEPS
 
     def __init__(self, model: Model, job: Job, machine: Machine) -> None:
+        job = job.collated()
         self.job, self.machine = job, machine
         self.blueprint = Blueprint(model, job)
         self.notes: list[str] = []
@@ -47,6 +48,7 @@ class Workload:
         machine.adopt(self.adapted)
         if self.loop.needs_reference:
             reference = self._load_base().eval().requires_grad_(False)
+            self.loop.prepare_reference(reference)
             machine.adopt(reference)
             self.reference = self.mode.distribute_frozen(reference)
         self.model: Any = self.mode.distribute(self.adapted)
@@ -83,6 +85,8 @@ class Workload:
 
     def _load_base(self) -> Any:
         model = self.machine.load(self.blueprint)
+        if self.job.upcast != "none" and self.blueprint.bnb_config is None and not self.job.sharded:
+            quantization.upcast_unquantized(model, self.job)
         for library in self.libraries:
             library.apply(model)
         for module in model.modules():

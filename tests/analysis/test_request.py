@@ -1,4 +1,3 @@
-import json
 import shlex
 from pathlib import Path
 
@@ -117,7 +116,7 @@ def test_an_option_beside_a_recipe_is_the_same_change_in_the_file(text, options,
 
 def estimate(keys="", **options):
     """A tiny model, whose memory is nearly all activations."""
-    Path("config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"model_type": "llama"}))
+    tiny.saved(Path())
     Path("a.yaml").write_text(FACTORY + f"disable_gradient_checkpointing: true\n{keys}")
     return fitcheck.estimate("config.json", recipe="a.yaml", gpu="h100", batch_size=32, padded=False, **options)
 
@@ -153,7 +152,7 @@ def test_strict_refuses_a_recipe_with_a_warning():
 
 
 def test_a_bare_sft_loop_says_where_trl_differs():
-    Path("config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"model_type": "llama"}))
+    tiny.saved(Path())
     answer = fitcheck.estimate("config.json", loop="sft", batch_size=1, seq_len=16)
     (line,) = [line for line in answer.assumptions if "--like trl" in line]
     assert "checkpointing" in line

@@ -48,7 +48,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
             "a.yml",
             AXOLOTL,
             "Axolotl",
-            {"quant": "nf4", "double_quant": True, "lora_r": 32, "lora_targets": "all-linear", "seq_len": 4096}
+            {"quant": "nf4", "double_quant": True, "lora_r": 32, "lora_targets": "linear-modules", "seq_len": 4096}
             | {"batch_size": 2, "packing": True, "loss": "cce", "optimizer": "paged-adamw", "autocast": "bf16"},
         ),
         ("a.yml", "base_model: Qwen/Qwen3-8B", "Axolotl", {"seq_len": 512, "no_lora": True, "grad_checkpoint": False}),
@@ -56,7 +56,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
             "a.yaml",
             FACTORY,
             "LLaMA-Factory",
-            {"seq_len": 2048, "batch_size": 8, "lora_r": 8, "lora_targets": "all-linear", "grad_checkpoint": True},
+            {"seq_len": 2048, "batch_size": 8, "lora_r": 8, "lora_targets": "linear-modules", "grad_checkpoint": True},
         ),
         (
             "run.sh",

@@ -18,10 +18,11 @@ def widened(answer: Estimate, reaches: list[Reach]) -> Estimate:
     if less:  # With other tensors the allocator's slack is another too, so only the tensors that remain are certain.
         low = min(low, max(0, figures.peak_allocated_mib - less) + figures.context_mib)
     changed = {"predicted": figures.model_copy(update={"process_low_mib": low, "process_high_mib": high})}
-    if answer.verdict is Verdict.TIGHT or not low <= capacity < high:
+    verdict = Verdict.of_band(low, high, capacity)
+    if verdict is answer.verdict:
         return answer.model_copy(update=changed)
     warning = "What the recipe leaves unknown could change the verdict. `fitcheck run -- YOUR COMMAND` settles it."
-    return answer.model_copy(update=changed | {"verdict": Verdict.TIGHT, "warnings": [*answer.warnings, warning]})
+    return answer.model_copy(update=changed | {"verdict": verdict, "warnings": [*answer.warnings, warning]})
 
 
 def _total(shares: list[dict[Part, float]], sizes_mib: dict[Part, float]) -> float:

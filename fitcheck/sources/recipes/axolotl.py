@@ -6,6 +6,7 @@ from fitcheck.sources.recipes import common, edits, evidence, reach, vocabulary
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, is_null, is_off, whole, word
 from fitcheck.sources.recipes.source import Source
 from fitcheck.spec.errors import FitcheckError
+from fitcheck.spec.techniques.kernels import Liger
 
 MODEL_KEYS = ("base_model",)
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
@@ -61,7 +62,7 @@ def read(keys: Keys) -> None:
     keys.find(*MODEL_KEYS)
     preference = not is_off(keys.get("rl"))
     keys.set("loop", "dpo" if preference else "trainer", "rl")
-    keys.set("dpo_logits", "axolotl" if preference else None)
+    keys.set("dpo_logits", "selective" if preference else None)
     common.optimizer(keys, "optimizer")
     _savers(keys, preference)
     _batches(keys, preference)
@@ -76,10 +77,16 @@ def read(keys: Keys) -> None:
 
 def derive(keys: Keys, options: dict[str, Any]) -> None:
     """Axolotl upcasts embeddings and norms while it loads, and puts them back for all but this kind of job."""
-    is_sharded = options.get("parallel", "ddp") != "ddp"
-    puts_back = options.get("attn_impl") == "flash_attention_2" or options.get("loss") == "cce"
-    if options.get("no_lora") and not is_sharded and not puts_back and options.get("precision") != "fp32":
-        keys.set("fp32_embeddings", True)
+    if (
+        options.get("parallel", "ddp") != "ddp"
+        or options.keys() & {"upcast", "quant"}
+        or options["precision"] == "fp32"
+    ):
+        return
+    puts_back = (
+        not options.get("no_lora") or options["attn_impl"] == "flash_attention_2" or options.get("loss") == "cce"
+    )
+    keys.set("upcast", "embeddings-while-loading" if puts_back else "embeddings")
 
 
 def _batches(keys: Keys, preference: bool) -> None:
@@ -92,10 +99,8 @@ def _batches(keys: Keys, preference: bool) -> None:
     flattens = keys.get("batch_flattening", read=word, default="false") != "false" and flash and not packs
     if packs or flattens:
         keys.set("packing", True, "sample_packing", "batch_flattening")
-    if not keys.flag("multipack_real_batches", default=not flash) and packs:
-        flattens = True
-    if flattens:
-        keys.set("flatten", True, "multipack_real_batches", "batch_flattening")
+    if not keys.flag("multipack_real_batches", default=True) and packs and not flash:
+        keys.set("flatten", True, "multipack_real_batches")  # FlashAttention needs the same in one row as in many.
     multiple = keys.get("pad_to_multiple_of", read=whole, default=64)
     if keys.flag("pad_to_sequence_len", default=True) and not preference:
         keys.set("pad_multiple", multiple, "pad_to_multiple_of")
@@ -160,9 +165,8 @@ def _quantization(keys: Keys, adapter: str, four_bit: bool, eight_bit: bool) -> 
         keys.set("quant", "int8", "load_in_8bit")
     elif (four_bit or eight_bit) and not keys.model.quantization:
         key, needed = ("load_in_4bit", "qlora") if four_bit else ("load_in_8bit", "lora")
-        keys.warn(f"Axolotl quantizes for {key} only with adapter: {needed}. Here it upcasts the weights to fp32.")
-        keys.set("precision", "fp32", key)
-        keys.set("kbit_prep", "axolotl")
+        keys.warn(f"Axolotl quantizes for {key} only with adapter: {needed}. Here it turns the layers to fp32.")
+        keys.set("upcast", "layers", key)
         return
     if four_bit or eight_bit:
         skips = four_bit and keys.flag("embeddings_skip_upcast")
@@ -193,7 +197,8 @@ def _savers(keys: Keys, preference: bool) -> None:
             "chunked_cross_entropy", reach.LESS_ACTIVATION, "Not modelled, and may lower memory: chunked_cross_entropy."
         )
     values = keys.source.values
-    if "LigerPlugin" in plugins and values.get("liger_rms_norm") and values.get("liger_glu_activation"):
+    has_kernels = "LigerPlugin" in plugins and keys.model.config.get("model_type") in Liger.model_types
+    if has_kernels and values.get("liger_rms_norm") and values.get("liger_glu_activation"):
         keys.set("liger_kernels", True, "liger_rms_norm", "liger_glu_activation")
     for plugin in plugins:
         if plugin in ("KDPlugin", "DiffusionPlugin"):

@@ -1,6 +1,7 @@
 """The keys of TrainingArguments and peft that several tools pass through."""
 
 import re
+from collections.abc import Collection
 
 from fitcheck.sources.recipes import reach
 from fitcheck.sources.recipes.keys import Keys, comma_list, whole, word
@@ -69,6 +70,13 @@ def attention(keys: Keys, name: str | None, *because: str) -> None:
         nearest = "sdpa"
         keys.doubt(because[0], reach.OTHER_LAYERS, f"The attention {name} is not modelled; sdpa stands in for it.")
     keys.set("attn_impl", nearest, *because)
+
+
+def liger_applies(keys: Keys, key: str, model_types: Collection[str]) -> bool:
+    model_type = str(keys.model.config.get("model_type"))
+    if model_type not in model_types:
+        keys.warn(f"{key} does nothing: {keys.source.tool} skips Liger for {model_type}.")
+    return model_type in model_types
 
 
 def lora_targets(keys: Keys, *names: str, default: str) -> None:

@@ -48,7 +48,7 @@ def read(keys: Keys) -> None:
     keys.find(*MODEL_KEYS)
     stage, method = keys.get("stage", read=word, default="sft"), keys.get("finetuning_type", read=word, default="lora")
     keys.set("loop", "dpo" if stage == "dpo" else "trainer", "stage")
-    keys.set("dpo_logits", "llama-factory" if stage == "dpo" else None)
+    keys.set("dpo_logits", "log-softmax" if stage == "dpo" else None)
     _batches(keys, stage)
     common.optimizer(keys, "optim")
     if keys.flag("use_muon"):
@@ -81,14 +81,9 @@ def _savers(keys: Keys, stage: str) -> None:
     common.attention(keys, keys.get("flash_attn", read=word), "flash_attn")
     checkpoints = not keys.flag("disable_gradient_checkpointing") or keys.flag("gradient_checkpointing")
     keys.set("grad_checkpoint", checkpoints, "disable_gradient_checkpointing")
-    if not keys.flag("enable_liger_kernel"):
-        return
-    model_type = keys.model.config.get("model_type")
-    if model_type not in _LIGER_TYPES:
-        keys.warn(f"enable_liger_kernel does nothing: LLaMA-Factory skips Liger for {model_type}.")
-        return
-    keys.set("liger_kernels", True, "enable_liger_kernel")
-    keys.set("loss", None if stage == "dpo" else "liger", "enable_liger_kernel")
+    if keys.flag("enable_liger_kernel") and common.liger_applies(keys, "enable_liger_kernel", _LIGER_TYPES):
+        keys.set("liger_kernels", True, "enable_liger_kernel")
+        keys.set("loss", None if stage == "dpo" else "liger", "enable_liger_kernel")
 
 
 def _weights(keys: Keys, method: str) -> None:

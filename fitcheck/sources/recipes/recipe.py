@@ -110,11 +110,6 @@ class Recipe:
             all_keys[0].doubt("seq_len", reach.OTHER_ACTIVATION, "The recipe sets no sequence length; give --seq-len.")
         if self.main and _may_hold_padding(options):
             options["mixed_padding"] = True
-        options = {
-            name: value for name, value in options.items() if name in Job.model_fields or name in explicit
-        }  # TEMP
-        if options.get("lora_targets") == "linear-modules":  # TEMP
-            options["lora_targets"] = "all-linear"
         try:
             job = Job.of(**options)
         except FitcheckError as error:

@@ -56,7 +56,7 @@ def read(keys: Keys) -> None:
     )
     keys.set("loop", "dpo" if loss == "DPOLoss" else "plain", "loss._component_")
     if loss == "DPOLoss":
-        keys.set("dpo_logits", "llama-factory")  # Both take log_softmax of all logits.
+        keys.set("dpo_logits", "log-softmax")  # Both take log_softmax of all logits.
     else:
         keys.set("loss", "standard" if loss == "CrossEntropyLoss" else "chunked", "loss._component_")
     if loss == "CEWithChunkedOutputLoss":

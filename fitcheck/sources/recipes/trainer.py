@@ -5,6 +5,7 @@ from typing import Any
 from fitcheck.sources.recipes import common, edits, evidence, reach, vocabulary
 from fitcheck.sources.recipes.keys import Keys, boolean, comma_list, whole, word
 from fitcheck.sources.recipes.source import Source, Tool
+from fitcheck.spec.techniques.kernels import Liger
 
 MODEL_KEYS = ("model_name_or_path", "model_name", "model_id", "model_path", "model")
 _LENGTHS = ("max_length", "max_seq_length", "max_seq_len", "model_max_length", "block_size")
@@ -105,7 +106,7 @@ def _savers(keys: Keys, trl: bool) -> None:
     else:
         keys.take("grad_checkpoint", *names, read=boolean, default=trl)
     keys.take("offload_activations", "activation_offloading", read=boolean)
-    if keys.flag("use_liger_kernel", "use_liger"):
+    if keys.flag("use_liger_kernel", "use_liger") and common.liger_applies(keys, "use_liger_kernel", Liger.model_types):
         keys.set("liger_kernels", True, "use_liger_kernel")
         keys.set("loss", None if trl else "liger", "use_liger_kernel")  # TRL keeps its own chunked loss.
 

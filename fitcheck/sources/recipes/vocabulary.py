@@ -213,9 +213,9 @@ TORCHTUNE = NO_KEYS.extended(
 )
 
 PEFT = NO_KEYS.extended(
-    """peft_type inference_mode init_lora_weights megatron_core auto_mapping peft_version qalora_group_size alpha_pattern
-    lora_alpha use_rslora fan_in_fan_out revision layers_pattern runtime_config ensure_weight_tying bias lora_bias
-    loftq_config eva_config corda_config astra_config lora_ga_config alora_invocation_tokens""",
+    """peft_type inference_mode init_lora_weights megatron_core auto_mapping peft_version qalora_group_size
+    alpha_pattern lora_alpha use_rslora fan_in_fan_out revision layers_pattern runtime_config ensure_weight_tying bias
+    lora_bias loftq_config eva_config corda_config astra_config lora_ga_config alora_invocation_tokens""",
     [
         (reach.LESS_TRAINED, "layers_to_transform exclude_modules"),
         (reach.OTHER_ADAPTERS, "rank_pattern use_qalora use_bdlora arrow_config kasa_config monteclora_config"),

@@ -49,7 +49,7 @@ class Sft(Trainer):
         return super().implies(given) | {"kbit_prep": "none"}
 
     def assumptions(self, job: Job, facts: Facts) -> Iterable[str]:
-        if job.loss == "standard":
+        if job.loss == "standard" and job.dpo_logits == "none":
             yield "TRL's chunked loss is in use, and every token has a label."
 
 
@@ -57,7 +57,9 @@ class Dpo(Sft):
     name = module = "dpo"
 
     def refusals(self, job: Job, gpu: Gpu | None) -> Iterator[str]:
-        if job.computed_loss != "chunked":
+        if job.dpo_logits != "none" and job.loss != "standard":
+            yield "--dpo-logits makes all logits, which a fused loss does not. Drop --loss."
+        elif job.dpo_logits == "none" and job.computed_loss != "chunked":
             yield "DPOTrainer always uses TRL's chunked log-probabilities. Drop --loss."
 
 

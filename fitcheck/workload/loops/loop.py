@@ -35,6 +35,9 @@ class TrainingLoop:
     def prepare_adapters(self, model: Any) -> None:
         """peft has just added them."""
 
+    def prepare_reference(self, model: Any) -> None:
+        """It has just been loaded."""
+
     def start(self) -> None:
         """The model is loaded, and has its optimizer."""
         self.model, self.updater = self.workload.model, self.workload.updater
