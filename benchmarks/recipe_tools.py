@@ -3,9 +3,9 @@
     python benchmarks/recipe_tools.py run FOLDER [WORD...]    runs the real tools on the null GPU
     python benchmarks/recipe_tools.py compare [WORD...]       estimates the same recipes
 
-The recipes are in tools/recipes.yaml. What the real tools took is kept in recipe_runs.json, and a recipe is run again
-only when it has changed. FOLDER holds the tools' environments, as for run_tools.py; TRL's is .venv-cuda. With WORDs,
-only recipes whose name holds one of them are taken.
+The recipes are in tools/recipes.yaml. Each runs on the smallest card for which the estimate says "fits". What the real
+tools took is kept in recipe_runs.json, and a recipe is run again only when it has changed. FOLDER holds the tools'
+environments, as for run_tools.py; TRL's is .venv-cuda. With WORDs, only recipes whose name holds one of them are taken.
 """
 
 import json
@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from bisect import bisect_left
 from contextlib import chdir
 from itertools import zip_longest
 from pathlib import Path
@@ -26,13 +27,17 @@ from run_tools import MODEL, installed
 import fitcheck
 from fitcheck.sources.files import write_atomically
 from fitcheck.sources.models import find_model
+from fitcheck.spec.estimate import Estimate
 
 HERE = Path(__file__).resolve().parent
 RUNS = HERE / "recipe_runs.json"
 PAGE = HERE.parent / "docs" / "recipes.md"
 HEADING = (
-    "| tool | recipe | real tool, MiB | estimate, MiB | error | on a card too small |\n|---|---|--:|--:|--:|---|\n"
+    "| tool | recipe | real tool, MiB | estimate, MiB | error | smallest card that fits, MiB | the real tool on it |\n"
+    "|---|---|--:|--:|--:|--:|---|\n"
 )
+TORCH = {"TRL": "2.14.1", "LLaMA-Factory": "2.14.1", "Axolotl": "2.13.0"}
+CARD_STEP_MIB = 16
 LAYERS = 4
 MODELS = {
     "qwen3": "Qwen/Qwen3-0.6B",
@@ -108,16 +113,37 @@ def saved_runs() -> dict[str, Any]:
     return json.loads(RUNS.read_text()) if RUNS.exists() else {}
 
 
-def run(recipe: Recipe, environments: Path, work: Path) -> None:
-    if saved_runs().get(recipe.title, {}).get("keys") == recipe.keys:
-        return
+def estimate(recipe: Recipe, work: Path, vram_mib: int | None = None) -> Estimate:
     recipe.write(work)
+    with chdir(work):
+        return fitcheck.estimate(
+            recipe="launch.sh",
+            gpu=recipe.gpu,
+            num_gpus=recipe.cards,
+            torch_version=TORCH[recipe.tool],
+            vram_mib=vram_mib,
+        )
+
+
+def smallest_card(recipe: Recipe, work: Path) -> int:
+    figures = estimate(recipe, work).predicted
+    cards = range(int(figures.peak_allocated_mib), int(2 * figures.process_high_mib), CARD_STEP_MIB)
+    return cards[bisect_left(cards, True, key=lambda size: estimate(recipe, work, size).verdict == "fits")]
+
+
+def run(recipe: Recipe, environments: Path, work: Path) -> None:
+    saved = saved_runs().get(recipe.title, {})
+    if saved.get("keys") == recipe.keys and "vram_mib" in saved:
+        return
+    vram_mib = smallest_card(recipe, work)
     if recipe.tool == "TRL":
         programs = HERE.parent / ".venv-cuda" / "bin"
     else:
         programs = installed(environments, recipe.tool.lower().replace("-", ""))
     variables = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "AXOLOTL_DO_NOT_TRACK": "1"}
-    options = ["--json", "--gpu", recipe.gpu, *(["--num-gpus", str(recipe.cards)] if recipe.cards > 1 else [])]
+    options = ["--json", "--gpu", recipe.gpu, "--vram-mib", str(vram_mib)]
+    if recipe.cards > 1:
+        options += ["--num-gpus", str(recipe.cards)]
     command = [sys.executable, "-m", "fitcheck", "run", *options, "--", *recipe.command]
     answer = json.loads(subprocess.run(command, cwd=work, env=variables, stdout=subprocess.PIPE).stdout)
     if "error" in answer:
@@ -126,24 +152,27 @@ def run(recipe: Recipe, environments: Path, work: Path) -> None:
     figures = {name: value for name, value in answer["predicted"].items() if name.endswith("_mib") and value}
     largest = [f"{share['mib']:.0f} MiB at {share['via'] or share['line']}" for share in answer["largest_tensors"][:6]]
     record = {"keys": recipe.keys, "versions": answer["run"]["versions"], "figures": figures, "largest": largest}
+    record |= {"vram_mib": vram_mib, "ended": answer["run"]["ended"], "verdict": answer["verdict"]}
     lines = [
         f"{json.dumps(title)}: {json.dumps(kept)}" for title, kept in (saved_runs() | {recipe.title: record}).items()
     ]
     write_atomically(RUNS, "{\n" + ",\n".join(lines) + "\n}\n")
-    print(f"{recipe.title}: {figures['peak_allocated_mib']:,.0f} MiB", flush=True)
+    print(f"{recipe.title}: {figures['peak_allocated_mib']:,.0f} MiB, {record['ended']}", flush=True)
 
 
 def compare(recipe: Recipe, real: dict[str, Any], work: Path) -> str:
-    """A row of the table. The card that is too small has 1 MiB less than the low end of the real run's band."""
-    recipe.write(work)
-    torch_version = real["versions"]["torch"].partition("+")[0]
-    question = {"recipe": "launch.sh", "gpu": recipe.gpu, "num_gpus": recipe.cards, "torch_version": torch_version}
-    with chdir(work):
-        estimated = fitcheck.estimate(**question).predicted.peak_allocated_mib
-        too_small = fitcheck.estimate(**question, vram_mib=int(real["figures"]["process_low_mib"]) - 1)
+    """A row of the table."""
     allocated = real["figures"]["peak_allocated_mib"]
-    cells = [f"{allocated:,.0f}", f"{estimated:,.0f}", f"{estimated / allocated - 1:+.1%}", too_small.verdict]
-    return f"| {' | '.join([recipe.tool, recipe.name, *cells])} |\n"
+    estimated = estimate(recipe, work).predicted.peak_allocated_mib
+    cells = [recipe.tool, recipe.name, f"{allocated:,.0f}", f"{estimated:,.0f}", f"{estimated / allocated - 1:+z.1%}"]
+    if "vram_mib" in real:
+        cells += [
+            f"{real['vram_mib']:,}",
+            "runs out" if real["verdict"] == "oom" or "memory" in real["ended"] else "runs",
+        ]
+    else:
+        cells += ["", "not tried"]
+    return f"| {' | '.join(cells)} |\n"
 
 
 def write_table(rows: list[str]) -> None:
@@ -158,8 +187,11 @@ def main(action: str, *arguments: str) -> None:
         write_models(work)
         if action == "run":
             write_data(work)
-            for recipe in recipes(list(arguments[1:])):
-                run(recipe, Path(arguments[0]).resolve(), work)
+            for recipe in sorted(recipes(list(arguments[1:])), key=lambda recipe: recipe.title in saved_runs()):
+                try:
+                    run(recipe, Path(arguments[0]).resolve(), work)
+                except fitcheck.FitcheckError as error:
+                    print(f"{recipe.title} has no estimate: {error}", flush=True)
             return
         runs, rows = saved_runs(), []
         for recipe in recipes(list(arguments)):
