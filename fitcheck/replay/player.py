@@ -42,13 +42,13 @@ class Replay:
     """Each change of the reserved bytes, with its position."""
     retries: int = 0
     failure: Failure | None = None
-    whole_process: bool = False
+    includes_load: bool = False
     """The peaks are over everything that a process did, its load included."""
 
     @property
     def steady(self) -> list[Span]:
         """What a measurement covers: the steps after the warm-up. Of a tape that marks no phases, all of it."""
-        if self.whole_process:
+        if self.includes_load:
             return self.spans
         last = max((span.step for span in self.spans), default=0)
         return [span for span in self.spans if span.step >= min(2, last) and span.phase in STEP_PHASES] or self.spans
@@ -109,7 +109,7 @@ def count_live_bytes(tape: Tape) -> Replay:
 
 
 def play(tape: Tape, allocator: Allocator) -> Replay:
-    result = Replay(whole_process=tape.facts.whole_process)
+    result = Replay(includes_load=tape.facts.whole_process)
     allocations, events, malloc, free = tape.allocations, tape.events, allocator.malloc, allocator.free
     blocks: dict[int, Block] = {}
     phase, step, start = "load", 0, 0

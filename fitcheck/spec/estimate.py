@@ -93,6 +93,13 @@ class Prediction(Spec):
     state_space: bool = False
     """The model has state-space or linear-attention layers."""
 
+    def raise_to(self, least_mib: float) -> None:
+        """For a run that is known to need at least this much. What is added counts as overhead."""
+        self.overhead_mib += max(0, least_mib - self.process_mib)
+        self.total_mib = self.process_mib = max(self.process_mib, least_mib)
+        self.process_low_mib = max(self.process_low_mib, least_mib)
+        self.process_high_mib = max(self.process_high_mib, least_mib)
+
     def components(self) -> dict[str, float]:
         return {label: getattr(self, f"{kind}_mib") for kind, label in COMPONENTS.items()}
 

@@ -1,6 +1,6 @@
 """What a trace learns beside the allocations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -19,6 +19,8 @@ class Facts:
     """Of a user's own step, whose entry file may choose it."""
     device_map: dict[str, int] | None = None
     """The card of each block, where the model is spread over several."""
+    hub_kernel_modules: list[str] = field(default_factory=list)
+    """The layers that a real load would replace with kernels from the Hub, with * for an index."""
 
     quantizes: bool = False
     """bitsandbytes holds the weights."""

@@ -1,6 +1,9 @@
+import random
+from collections import Counter
+
 import pytest
 import tiny
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import estimate
 
@@ -53,12 +56,88 @@ def test_a_memory_fraction_counts_a_whole_segment_even_if_less_is_mapped(sizes, 
     assert judge(tape(sizes, list(range(len(sizes)))), conf, 1000 * MIB, Margins(0, 0, 0, 0)).verdict == verdict
 
 
-@given(st.integers(1, 6000))
-def test_on_any_card_the_figures_agree_with_the_verdict(capacity):
-    answer = estimate(MODEL, seq_len=2048, vram_mib=capacity)
-    it = answer.predicted
-    assert sum(it.components().values()) == pytest.approx(it.total_mib) == it.process_mib
-    assert it.peak_allocated_mib == max(it.peak_forward_mib, it.peak_backward_mib, it.peak_optimizer_mib)
-    assert it.process_low_mib <= it.process_mib <= it.process_high_mib
-    assert (answer.verdict == "fits") == (it.process_high_mib <= capacity)
-    assert (answer.verdict == "oom") == (it.process_low_mib > capacity)
+def assert_consistent(verdict, low, process, high, tensors, capacity):
+    assert low <= process <= high
+    assert (verdict == "fits") == (high <= capacity)
+    assert (verdict == "oom") == (low > capacity)
+    assert verdict == "oom" or tensors <= capacity
+
+
+JOBS = [
+    {},
+    {"qlora": True, "loop": "sft", "autocast": "bf16"},
+    {"no_lora": True, "parallel": "zero2", "num_gpus": 2, "zero_reduce_bucket": 10**6},
+    {"no_lora": True, "parallel": "fsdp2", "num_gpus": 64},
+]
+SETTINGS = ["", "expandable_segments:True", "per_process_memory_fraction:0.6"]
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(JOBS), st.sampled_from(SETTINGS), st.integers(1, 9000))
+def test_for_any_job_on_any_card_the_figures_agree_with_the_verdict(options, alloc_conf, capacity):
+    answer = estimate(MODEL, seq_len=2048, vram_mib=capacity, alloc_conf=alloc_conf, **options)
+    figures = answer.predicted
+    assert sum(figures.components().values()) == pytest.approx(figures.total_mib) == figures.process_mib
+    band = figures.process_low_mib, figures.process_mib, figures.process_high_mib
+    assert_consistent(answer.verdict, *band, figures.peak_allocated_mib, answer.gpu.capacity_mib)
+
+
+def test_for_any_tape_and_any_doubt_the_band_agrees_with_the_verdict():
+    verdicts = Counter(judge_a_random_tape(random.Random(seed)) for seed in range(1500))
+    assert min(verdicts[verdict] for verdict in ("fits", "tight", "oom")) > 50
+
+
+def judge_a_random_tape(chooser):
+    alloc_conf, capacity = chooser.choice(SETTINGS), chooser.randrange(100, 3000)
+    doubt, residual = chooser.uniform(0, 0.4), chooser.uniform(-0.1, 0.1)
+    sizes, events, live = [chooser.choice([1, 9, 30, 200, 700]) for _ in range(8)], [], []
+    for index in range(len(sizes)):
+        events.append(index)
+        live.append(index)
+        if chooser.random() < 0.5:
+            events.append(~live.pop(chooser.randrange(len(live))))
+    made, loaded = tape(sizes, events), chooser.randrange(len(events))
+    made.marks = [mark._replace(position=loaded) for mark in made.marks]
+    margins = Margins(50 * MIB, chooser.choice([0, 40 * MIB]), doubt, doubt, residual)
+    judged = judge(made, AllocConf.parse(alloc_conf), capacity * MIB, margins)
+    band = judged.low_bytes, judged.reserved_bytes + margins.outside_bytes, judged.high_bytes
+    assert_consistent(judged.verdict, *band, judged.replay.peak.peak_allocated, judged.capacity_bytes)
+    return judged.verdict
+
+
+def test_the_allowance_does_not_grow_with_the_overshoot():
+    """The 2 MiB pins the first segment, so it needs 1,800 MiB: more than the card and half as much again."""
+    pinned = tape([850, 2, 950], [0, ~0, 1, 2])
+    assert judge(pinned, AllocConf(), 1000 * MIB, Margins(0, 0, 0.5, 0.5)).verdict == "oom"
+
+
+def test_a_peak_in_loading_is_shown_as_such():
+    """Quantizing upcasts the embedding: for a moment its 16-bit and its 32-bit copy are both there."""
+    model = tiny.model(vocab_size=2_000_000, architectures=["LlamaForSequenceClassification"])
+    embedding_mib = 2_000_000 * 128 * 2 / MIB
+    answer = estimate(model, qlora=True, seq_len=8, vram_mib=1700)
+    assert (answer.verdict, answer.predicted.peak_phase) == ("oom", "load")
+    assert answer.predicted.peak_allocated_mib == pytest.approx(3 * embedding_mib, rel=0.01)
+    assert answer.headroom_mib < 0
+    assert "Loading needs more than a step" in " ".join(estimate(model, qlora=True, seq_len=8).warnings)
+
+
+def test_the_band_reaches_down_to_what_hub_kernels_would_need():
+    """The Hub's RMSNorm is Liger's."""
+    options = {"quant": "nf4", "kbit_prep": "none", "seq_len": 4096, "batch_size": 16, "loss": "cce"}
+    plain = estimate(tiny.model(), **options).predicted
+    norms_mib = 4 * 16 * 4096 * 128 * 4 / MIB  # Each norm after the first keeps an fp32 copy of its input.
+    assert plain.process_mib - plain.process_low_mib > norms_mib
+    unquantized = estimate(tiny.model(), **options | {"quant": "none"}).predicted
+    assert unquantized.process_mib - unquantized.process_low_mib < norms_mib
+
+
+def test_host_ram_that_no_usual_machine_has_is_a_warning():
+    model = tiny.model(vocab_size=4_000_000, hidden_size=4096)
+    options = {"parallel": "fsdp2", "num_gpus": 8, "gpu": "4090", "no_lora": True, "autocast": "bf16", "seq_len": 8}
+    model_gib = 2 * 4_000_000 * 4096 * 2 / 2**30
+    answer, efficient = estimate(model, **options), estimate(model, ram_efficient_loading=True, **options)
+    assert answer.predicted.host_ram_mib / 1024 == pytest.approx(8 * 2 * model_gib, rel=0.01)
+    assert "cpu_ram_efficient_loading" in " ".join(answer.warnings)
+    assert efficient.predicted.host_ram_mib / 1024 == pytest.approx(model_gib, rel=0.01)
+    assert "host RAM" not in " ".join(efficient.warnings)

@@ -95,19 +95,22 @@ class Runner:
         warnings, assumptions = notes.warnings(found, card, gpu, fatal), notes.assumptions(found, card, gpu)
         if found.ended == "steps" and _is_shell(command[0]):
             warnings.append("It was stopped in its first training. Whatever the script starts after that was not run.")
-        verdict = card.judgement.verdict
+        verdict, figures, chosen_card = card.judgement.verdict, card.predicted, Card.of(gpu, chosen)
+        capacity_mib = chosen_card.capacity_mib = round(card.judgement.capacity_bytes / MIB)
         if cut_short:
             verdict = Verdict.OOM
+            figures.raise_to(capacity_mib + 1)
             warnings.append("It could not be run to its end, so it needs at least this much, and perhaps far more.")
         elif fatal and verdict is Verdict.FITS:
             verdict = Verdict.TIGHT
+            figures.process_high_mib = capacity_mib + 1
         models = found.texts("model")
         answer = CommandEstimate(
             model_id=models[0] if models else shlex.join(command),
             model_origin="loaded by the command" if models else "the command's own",
-            gpu=Card.of(gpu, chosen),
+            gpu=chosen_card,
             verdict=verdict,
-            headroom_mib=gpu.capacity_mib - card.predicted.process_mib,
+            headroom_mib=capacity_mib - figures.process_mib,
             predicted=card.predicted,
             assumptions=assumptions,
             warnings=warnings,

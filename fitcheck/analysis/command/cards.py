@@ -67,7 +67,9 @@ class Judge:
         # What a replay cannot see, such as blocks that wait for another stream, is added as the allocator had it.
         same_run = replay(tape, conf, limit)
         unseen = 0 if same_run.failure else max(0, history.peak_reserved_bytes - same_run.highest_reserved)
-        judged = verdict.judge(tape, conf, capacity, margins._replace(outside_bytes=margins.outside_bytes + unseen))
+        with_unseen = margins._replace(outside_bytes=margins.outside_bytes + unseen)
+        met_the_limit = same_run.failure or same_run.retries
+        judged = verdict.judge(tape, conf, capacity, with_unseen, unlimited=None if met_the_limit else same_run)
         judged = judged._replace(reserved_bytes=judged.reserved_bytes + unseen)
         predicted = predict(tape, judged, margins.outside_bytes, report.step_seconds)
         if serves:
@@ -77,7 +79,7 @@ class Judge:
             predicted.peak_allocated_mib = history.peak_allocated_bytes / MIB
         if not_run := self._not_run_mib(report, predicted, growth):
             predicted.process_high_mib += not_run
-            if judged.verdict is Verdict.FITS and predicted.process_high_mib > self.gpu.capacity_mib:
+            if judged.verdict is Verdict.FITS and predicted.process_high_mib * MIB > judged.capacity_bytes:
                 judged = judged._replace(verdict=Verdict.TIGHT)
         return Judged(name, report, tape, judged, predicted, growth, self.planned_steps)
 

@@ -48,7 +48,7 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
             lines.append(f"The look through the data stopped early ({data.failure}), so larger batches may come.")
         elif data.sizes_vary and not data.complete:
             lines.append(f"Batches vary in size, and {_seen(data)} seen. A larger one may come; raise --look-ahead.")
-    return [*filter(None, [gpu.note]), *lines, *found.texts("warning")]
+    return [*gpu.notes, *lines, *found.texts("warning")]
 
 
 def _shared_a_card(found: Attempt) -> bool:

@@ -95,11 +95,11 @@ def kind_name(it: Allocation) -> str:
 def timeline(tape: Tape, played: Replay) -> list[Moment]:
     """One step, as the highest point of each of its stretches, so that no peak is lost.
 
-    It is the last step of a traced job, and of a whole process the one that holds the peak.
+    It is the last step of a traced job, and where the load counts too, the one that holds the peak.
     """
-    step = played.peak.step if played.whole_process else played.steady[-1].step
+    step = played.peak.step if played.includes_load else played.steady[-1].step
     spans = [
-        span for span in played.steady if span.step == step and (span.end > span.start or not played.whole_process)
+        span for span in played.steady if span.step == step and (span.end > span.start or not played.includes_load)
     ]
     positions = [position for position, _ in played.growth]
     names: dict[Allocation, str] = {}

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from fitcheck.sources.places import library_versions, release
-from fitcheck.spec.base import MIB
+from fitcheck.spec.base import GIB, MIB
 from fitcheck.spec.errors import Unsupported
+from fitcheck.spec.estimate import Prediction
 from fitcheck.spec.facts import Facts
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job
@@ -15,6 +16,10 @@ from fitcheck.spec.techniques.entry import Technique
 LONGEST_BATCH = "--seq-len is the longest batch, not the typical one; nothing else uses the card."
 NCCL = "NCCL takes 0.3 to 1.2 GiB outside the allocator; the band spans that."
 RETRIES = "The step completes only because the allocator empties its cache and retries, which slows it."
+_USUAL_RAM_FOR_EACH_CARD = 3
+"""Times the card's memory. A DGX A100 or H100 has 2 TB for 640 GB, and rented machines seldom have more."""
+_USUAL_RAM_AT_LEAST_BYTES = 64 * GIB
+"""A well-equipped desktop."""
 
 
 def derived_context(gpu: Gpu) -> str:
@@ -29,7 +34,7 @@ def refuse_what_the_card_cannot_run(job: Job, gpu: Gpu | None) -> None:
 
 
 def warnings(model: Model, job: Job, gpu: Gpu) -> list[str]:
-    found = [gpu.note] if gpu.note else []
+    found = gpu.notes
     if "bf16" in (job.precision, job.autocast) and gpu.capability < (8, 0):
         found.append(f"{gpu.name} only emulates bf16: it is slow, and has no fused attention. Use fp16.")
     if model.context_length and job.seq_len > model.context_length:
@@ -37,6 +42,17 @@ def warnings(model: Model, job: Job, gpu: Gpu) -> list[str]:
     if gpu.rocm:
         found.append("No prediction has been checked on ROCm; NVIDIA's kernel rules stand in for AMD's.")
     return found + list(untested_libraries())
+
+
+def host_ram(job: Job, gpu: Gpu, predicted: Prediction) -> Iterator[str]:
+    cards = min(job.num_gpus, job.gpus_per_node)
+    needed = (predicted.host_ram_mib or 0) * MIB
+    if needed <= max(_USUAL_RAM_AT_LEAST_BYTES, _USUAL_RAM_FOR_EACH_CARD * cards * gpu.capacity_mib * MIB):
+        return
+    way_out = "Check the machine's before you rent it."
+    if job.fsdp and not job.ram_efficient_loading and job.offload == "none":
+        way_out = "With cpu_ram_efficient_loading (--ram-efficient-loading) only one process holds the model."
+    yield f"It needs {needed / GIB:,.0f} GiB of host RAM on a machine, more than is usual with these cards. {way_out}"
 
 
 def untested_libraries() -> Iterator[str]:

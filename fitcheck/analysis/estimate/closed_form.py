@@ -24,6 +24,8 @@ def by_formula(model: Model, job: Job, device: ChosenGpu) -> dict[str, Any]:
     process = allocated + form.largest_bytes + context
     low, high = allocated + context - doubt, process + form.largest_bytes + doubt + _DOUBT * allocated
     capacity = device.gpu.capacity_mib * MIB
+    if allocated > capacity:
+        low = max(low, allocated)
     named = {f"{kind}_mib": form.at_peak(kind) for kind in ("weight", "lora", "optimizer", "gradient", "activation")}
     sizes = named | {
         "overhead_mib": process - sum(named.values()),

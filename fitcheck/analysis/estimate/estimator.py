@@ -68,15 +68,17 @@ class Estimator:
 
     def envelope(self, job: Job, device: ChosenGpu, engine: str, figures: dict[str, Any]) -> Estimate:
         resolved = {"gpu": device.gpu.key, "torch_version": release_name(modelled_release(job.torch_version))}
+        card = Card.of(device.gpu, device.chosen)
+        card.capacity_mib = figures.get("capacity_mib", card.capacity_mib)  # A memory fraction lowers it.
         return Estimate.model_validate(
             figures
             | {
                 "model_id": self.model.id,
                 "model_origin": self.model.origin,
-                "gpu": Card.of(device.gpu, device.chosen),
+                "gpu": card,
                 "engine": engine,
                 "job": job.model_copy(update=resolved),
-                "headroom_mib": device.gpu.capacity_mib - figures["predicted"]["process_mib"],
+                "headroom_mib": card.capacity_mib - figures["predicted"]["process_mib"],
                 "warnings": caveats.warnings(self.model, job, device.gpu) + figures.get("warnings", []),
                 "profile": self.calibration_name if device.learned else None,
             }

@@ -64,7 +64,6 @@ def predict(tape: Tape, judged: Judgement, outside_bytes: float, step_seconds: f
 
 
 def _host_bytes(tape: Tape, job: Job, paged: int) -> int:
-    """For one machine: the larger of what loading and what offloading need, for each of its processes."""
-    streams_in = tape.facts.loaded_with_device_map or job.parallel_entry.streams_weights_in
-    loading = tape.facts.largest_tensor_bytes if streams_in else tape.facts.model_bytes
-    return int(min(job.data_parallel, job.gpus_per_node) * max(loading, breakdown.stream_peak(tape, HOST) + paged))
+    """For one machine: the larger of what loading and what offloading need."""
+    offloading = min(job.data_parallel, job.gpus_per_node) * (breakdown.stream_peak(tape, HOST) + paged)
+    return max(job.parallel_entry.loading_bytes(job, tape.facts), offloading)

@@ -1,5 +1,6 @@
 """The trace engine: tape, replay, verdict and breakdown, as the plain figures of an Estimate."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
@@ -57,7 +58,12 @@ def from_tape(
             *tape.assumptions,
             *caveats.paged_note(predicted.paged_mib * MIB),
         ],
-        "warnings": tape.warnings + _pressure(worst, predicted, gpu.capacity_mib),
+        "warnings": [
+            *tape.warnings,
+            *_pressure(worst, predicted, gpu.capacity_mib),
+            *caveats.host_ram(job, gpu, predicted),
+        ],
+        "capacity_mib": round(worst.capacity_bytes / MIB),
     }
     if len(judged) > 1:
         figures["by_card"] = [
@@ -101,9 +107,13 @@ def _margins(tape: Tape, job: Job, device: ChosenGpu) -> verdict.Margins:
     )
 
 
-def _pressure(judged: verdict.Judgement, predicted: Prediction, capacity_mib: int) -> list[str]:
-    if judged.verdict is not Verdict.FITS and predicted.process_mib <= capacity_mib < (predicted.peak_load_mib or 0):
-        return [f"Loading is what does not fit: it peaks at {predicted.peak_load_mib:,.0f} MiB."]
+def _pressure(judged: verdict.Judgement, predicted: Prediction, card_mib: int) -> Iterator[str]:
+    loading_mib = predicted.peak_load_mib or 0
+    if predicted.peak_phase == "load":
+        yield "The peak is in loading, not in a step, so a smaller batch does not help."
+    elif loading_mib > predicted.peak_allocated_mib:
+        yield f"Loading needs more than a step does: its tensors peak at {loading_mib:,.0f} MiB. The band includes it."
     if judged.replay.retries:
-        return [caveats.RETRIES]
-    return []
+        yield caveats.RETRIES
+    if judged.capacity_bytes < card_mib * MIB:
+        yield f"A memory fraction leaves the process {judged.capacity_bytes / MIB:,.0f} of the card's {card_mib:,} MiB."

@@ -1,11 +1,17 @@
-"""The verdict and the band, from replays under the card's real capacity."""
+"""The verdict and the band, from replays under the card's real capacity.
+
+The two always agree: a job fits if the top of the band is within the capacity, does not fit if the bottom is above it,
+and is tight if the capacity lies between.
+"""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from fitcheck.replay.player import Replay, replay
-from fitcheck.replay.tape import Tape
+from fitcheck.replay.tape import Tape, without_indices
 from fitcheck.spec.alloc_conf import AllocConf, Ties
+from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import Verdict
 
 
@@ -27,59 +33,124 @@ class Judgement(NamedTuple):
     reserved_bytes: float
     low_bytes: float
     high_bytes: float
+    capacity_bytes: float = math.inf
+    """What the process may use: the card, or less under a memory fraction."""
 
 
-def judge(tape: Tape, conf: AllocConf, capacity_bytes: float, margins: Margins, worse: Tape | None = None) -> Judgement:
+def judge(
+    tape: Tape,
+    conf: AllocConf,
+    capacity_bytes: float,
+    margins: Margins,
+    worse: Tape | None = None,
+    unlimited: Replay | None = None,
+) -> Judgement:
     """It fits if it completes with the doubt against it, and does not if it fails with the doubt in its favour.
 
     The figures follow the release that `conf` names. The doubt includes another release's order of breaking ties,
-    and `worse`, a tape under a harsher assumption.
+    and `worse`, a tape under a harsher assumption. `unlimited` is the tape's replay with no limit, if there is one.
     """
-    outside, scale = margins.outside_bytes, 1 + margins.residual
-    roomy = replay(tape, conf)
-    loaded = min(tape.positions("loaded"), default=0)
-    weights = sum(it.nbytes for it in tape.live_at(loaded) if it.stream >= 0)
-    slack, grace = (
-        margins.outside_doubt_bytes + share * max(0, roomy.peak_reserved - weights)
-        for share in (margins.doubt_against, margins.doubt_in_favour)
-    )
-    free, allowed = capacity_bytes - outside, conf.allowed_bytes(capacity_bytes)
-    room = min(free, allowed)
-    other_order = Ties.OLDEST_SEGMENT if conf.ties is Ties.LOWEST_ADDRESS else Ties.LOWEST_ADDRESS
-    variants = [(tape, other_order), *([(worse, conf.ties)] if worse else [])]
-    floor = roomy.peak.peak_allocated + outside - margins.outside_doubt_bytes
+    return _Judge(tape, conf, capacity_bytes, margins, unlimited or replay(tape, conf)).decide(worse)
 
-    def outcome(verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
-        reserved = max(shown.peak.peak_allocated, shown.peak_reserved * scale)
-        low = min(it.peak_reserved for it in replays) * scale + outside - grace
-        high = max(it.highest_reserved for it in replays) * scale + outside + slack
-        return Judgement(
-            verdict, shown, reserved, min(max(low, floor), reserved + outside), max(high, reserved + outside)
+
+class _Judge:
+    def __init__(self, tape: Tape, conf: AllocConf, card_bytes: float, margins: Margins, unlimited: Replay) -> None:
+        self.tape, self.conf, self.margins, self.unlimited = tape, conf, margins, unlimited
+        self.scale = 1 + margins.residual
+        self.free_bytes = card_bytes - margins.outside_bytes
+        self.allowed_bytes = conf.allowed_bytes(card_bytes)
+        self.room_bytes = min(self.free_bytes, self.allowed_bytes)
+        self.capacity_bytes = card_bytes
+        if self.allowed_bytes < self.free_bytes:
+            self.capacity_bytes = math.ceil((self.allowed_bytes + margins.outside_bytes) / MIB) * MIB
+        self.replaceable_bytes = _replaceable_bytes(tape, unlimited)
+
+        # The doubts are shares of what is not weights. That in its favour stops growing where the card ends.
+        loaded = min(tape.positions("loaded"), default=0)
+        weights = sum(allocation.nbytes for allocation in tape.live_at(loaded) if allocation.stream >= 0)
+        doubtful = max(0, unlimited.peak_reserved - weights)
+        doubtful_on_the_card = max(0, min(unlimited.peak_reserved, card_bytes) - weights)
+        self.against_bytes = margins.outside_doubt_bytes + margins.doubt_against * doubtful
+        self.in_favour_bytes = (
+            margins.outside_doubt_bytes + margins.doubt_in_favour * doubtful_on_the_card + self.replaceable_bytes
         )
 
-    def under(extra_bytes: float, of: Tape = tape, ties: Ties = conf.ties) -> Replay:
-        return replay(of, conf, (free + extra_bytes) / scale, ties, (allowed + extra_bytes) / scale)
+    def _floor_bytes(self, played: Replay) -> float:
+        """No layout needs less than the live tensors. If those alone exceed the card, no kernel is counted on."""
+        tensors = played.peak.peak_allocated
+        floor = tensors + self.margins.outside_bytes - self.margins.outside_doubt_bytes - self.replaceable_bytes
+        return max(floor, tensors) if tensors > self.capacity_bytes else floor
 
-    def untouched(unlimited: Replay, doubt_bytes: float) -> bool:
-        """Whether the limits would change nothing. A memory fraction can act before it is reached."""
-        return allowed == math.inf and unlimited.highest_reserved * scale + doubt_bytes <= room
+    def decide(self, worse: Tape | None) -> Judgement:
+        tape, conf = self.tape, self.conf
+        if self._floor_bytes(replace(self.unlimited, includes_load=True)) > self.capacity_bytes:
+            return self._does_not_fit()
+        other_ties = Ties.OLDEST_SEGMENT if conf.ties is Ties.LOWEST_ADDRESS else Ties.LOWEST_ADDRESS
+        variants = [(tape, conf.ties), (tape, other_ties)]
+        if worse:
+            variants.append((worse, conf.ties))
+        unlimited = [self.unlimited, *(replay(variant, conf, ties=ties) for variant, ties in variants[1:])]
 
-    if roomy.peak.peak_allocated > room + grace:
-        return outcome(Verdict.OOM, roomy, [roomy])
-    replays = [roomy, *(replay(of, conf, ties=order) for of, order in variants)]
-    if all(untouched(it, slack) for it in replays):
-        return outcome(Verdict.FITS, roomy, replays)
-    actual = roomy if untouched(roomy, 0) else under(0)
-    if actual.failure:
-        generous = under(grace)
-        if generous.failure:
-            return outcome(Verdict.OOM, roomy, [roomy])
-        return outcome(Verdict.TIGHT, roomy, [*replays, generous])
-    if floor + slack + margins.outside_doubt_bytes > capacity_bytes:  # The tensors alone leave less than the doubt.
-        return outcome(Verdict.TIGHT, actual, [*replays, actual])
-    cautious = []
-    for (of, order), unlimited in zip([(tape, conf.ties), *variants], replays, strict=True):
-        cautious.append(unlimited if untouched(unlimited, slack) else under(-slack, of, order))
-        if cautious[-1].failure:
-            return outcome(Verdict.TIGHT, actual, [*replays, actual])
-    return outcome(Verdict.FITS, actual, cautious)
+        on_the_card = self._limited(tape, conf.ties, 0, self.unlimited)
+        if on_the_card.failure:
+            with_luck = self._limited(tape, conf.ties, self.in_favour_bytes, self.unlimited)
+            if with_luck.failure:
+                return self._does_not_fit()
+            return self._outcome(Verdict.TIGHT, self.unlimited, [*unlimited, with_luck])
+        if self.unlimited.peak.peak_allocated + self.against_bytes > self.free_bytes:
+            return self._outcome(Verdict.TIGHT, on_the_card, [*unlimited, on_the_card])
+        without_luck = []
+        for (variant, ties), known in zip(variants, unlimited, strict=True):
+            without_luck.append(self._limited(variant, ties, -self.against_bytes, known))
+            if without_luck[-1].failure:
+                return self._outcome(Verdict.TIGHT, on_the_card, [*unlimited, on_the_card])
+        return self._outcome(Verdict.FITS, on_the_card, without_luck)
+
+    def _limited(self, tape: Tape, ties: Ties, extra_bytes: float, unlimited: Replay) -> Replay:
+        """On a card that is `extra_bytes` larger. A memory fraction can act before it is reached."""
+        has_fraction = self.allowed_bytes != math.inf
+        if not has_fraction and unlimited.highest_reserved * self.scale <= self.room_bytes + extra_bytes:
+            return unlimited
+        limit, allowed = ((size + extra_bytes) / self.scale for size in (self.free_bytes, self.allowed_bytes))
+        return replay(tape, self.conf, limit, ties, allowed)
+
+    def _does_not_fit(self) -> Judgement:
+        shown = self.unlimited
+        if max(self._floor_bytes(shown), self._low_bytes([shown])) <= self.capacity_bytes:
+            # It fails before its steady steps.
+            shown = replace(shown, includes_load=True)
+        return self._outcome(Verdict.OOM, shown, [shown])
+
+    def _low_bytes(self, replays: list[Replay]) -> float:
+        least = min(played.peak_reserved for played in replays)
+        return least * self.scale + self.margins.outside_bytes - self.in_favour_bytes
+
+    def _outcome(self, verdict: Verdict, shown: Replay, replays: list[Replay]) -> Judgement:
+        outside, capacity = self.margins.outside_bytes, self.capacity_bytes
+        if verdict is not Verdict.FITS and shown.phase_peak("load") > shown.peak.peak_allocated:
+            shown = replace(shown, includes_load=True)
+        reserved = max(shown.peak.peak_allocated, shown.peak_reserved * self.scale)
+        low = max(self._low_bytes(replays), self._floor_bytes(shown))
+        high = max(played.highest_reserved for played in replays) * self.scale + outside + self.against_bytes
+        # A memory fraction refuses a whole segment of which less would be mapped, so the peaks alone can miss its edge.
+        if verdict is Verdict.OOM:
+            low = max(low, capacity + MIB)
+            reserved = max(reserved, low - outside)
+        else:
+            low = min(low, reserved + outside, capacity)
+        high = max(high, reserved + outside)
+        if verdict is Verdict.TIGHT:
+            high = max(high, capacity + MIB)
+        elif verdict is Verdict.FITS:
+            high = min(high, capacity)
+        return Judgement(verdict, shown, reserved, low, high, capacity)
+
+
+def _replaceable_bytes(tape: Tape, played: Replay) -> int:
+    """What the layers that the Hub has kernels for hold at the peak. No such kernel can save more."""
+    modules = set(tape.facts.hub_kernel_modules)
+    if not modules:
+        return 0
+    live = tape.live_at(played.peak.peak_position)
+    activations = (allocation for allocation in live if allocation.kind == "activation" and allocation.stream >= 0)
+    return sum(allocation.nbytes for allocation in activations if without_indices(allocation.module) in modules)

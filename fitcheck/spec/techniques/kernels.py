@@ -138,8 +138,11 @@ class HubKernels(KernelEntry):
         return True
 
     def assumptions(self, job: Job, facts: Facts) -> Iterator[str]:
-        if facts.loaded_with_device_map:
-            yield "No Hub kernels are swapped in at load (use_kernels=False)."
+        if facts.hub_kernel_modules:
+            yield (
+                "No Hub kernels are swapped in at load (use_kernels=False). Where transformers fetches them, "
+                "less is needed, and the band's low end allows for that."
+            )
 
 
 class StateSpace(KernelEntry):

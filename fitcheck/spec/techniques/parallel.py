@@ -27,14 +27,17 @@ class ParallelEntry(Technique):
     """Each card works on batches of its own."""
     follows_capacity = False
     """The cards' size changes what is allocated, so cards of one generation do not share a tape."""
-    streams_weights_in = False
-    """Loading never holds the whole model on the host."""
     unlike_layers = 1
     """How many layers at each end of the stack allocate unlike those between."""
 
     def treats_layers_alike(self, job: Job) -> bool:
         """Whether a trace may leave out repeated layers. It may not where buffers are sized by the whole model."""
         return job.num_gpus == 1 and not self.shards
+
+    def loading_bytes(self, job: Job, facts: Facts) -> int:
+        """The host RAM that the processes of one machine take while they load."""
+        each = facts.largest_tensor_bytes if facts.loaded_with_device_map else facts.model_bytes
+        return each * (1 if job.ram_efficient_loading else min(job.data_parallel, job.gpus_per_node))
 
     def implies(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"master_weights": False} if self.shards else {}
@@ -54,8 +57,7 @@ class Ddp(ParallelEntry):
     name = module = "ddp"
 
 
-class Fsdp2(ParallelEntry):
-    name = module = "fsdp2"
+class _FullySharded(ParallelEntry):
     shards = takes_sharding = True
     unlike_layers = 2  # It prefetches a neighbour.
 
@@ -77,7 +79,21 @@ class Fsdp2(ParallelEntry):
         yield Doubt(0.05)  # The worst that the CUDA twin shows, rounded up.
 
 
-class Fsdp(Fsdp2):
+class Fsdp2(_FullySharded):
+    name = module = "fsdp2"
+
+    def refusals(self, job: Job, gpu: Gpu | None) -> Iterator[str]:
+        if job.optimizer == "adafactor":
+            yield "Adafactor cannot update FSDP2's distributed tensors. Use --optimizer adam8bit, or --parallel ddp."
+
+    def loading_bytes(self, job: Job, facts: Facts) -> int:
+        """Every rank upcasts what it trains before sharding, unless the weights come from one rank afterwards."""
+        loaded = super().loading_bytes(job, facts)
+        upcasts = job.no_lora and job.autocast != "off" and job.precision != "fp32" and not job.ram_efficient_loading
+        return 2 * loaded if upcasts else loaded
+
+
+class Fsdp(_FullySharded):
     name = module = "fsdp"
 
     def needs(self, job: Job) -> Iterator[Need]:
@@ -99,7 +115,6 @@ class Zero(ParallelEntry):
     def __init__(self, stage: int) -> None:
         self.name = f"zero{stage}"
         self.zero_stage = stage
-        self.streams_weights_in = stage == 3
 
     def implies(self, given: dict[str, Any]) -> dict[str, Any]:
         return super().implies(given) | {"zero_overlap": self.zero_stage == 3}  # DeepSpeed's own default.
@@ -114,6 +129,11 @@ class Zero(ParallelEntry):
             yield f"--parallel {self.name} needs a GPU. Use --device null, or `fitcheck estimate`."
         if job.optimizer_entry.needs_matrices:
             yield f"ZeRO flattens parameters, which {job.optimizer} cannot work on. Use --optimizer adamw."
+
+    def loading_bytes(self, job: Job, facts: Facts) -> int:
+        if self.zero_stage < 3:
+            return super().loading_bytes(job, facts)
+        return facts.largest_tensor_bytes * min(job.num_gpus, job.gpus_per_node)  # zero.Init shards as it reads.
 
     def needs(self, job: Job) -> Iterator[Need]:
         yield Need(f"--parallel {self.name}", "deepspeed")
