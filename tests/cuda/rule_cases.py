@@ -399,6 +399,16 @@ def a_comparison(device, op):
     return [getattr(torch, op)(ids(device, 100, 7), ids(device, 100, below)) for below in (7, 8)]
 
 
+@case("isfinite")
+def a_finite_loss(device):
+    return bool(torch.isfinite(empty(device, 1 << 22).sum()))
+
+
+@case("aten.all")
+def finite_gradients(device):
+    return bool(torch.isfinite(empty(device, 1 << 22)).all())
+
+
 @case("aten._to_copy")
 def a_list(device):
     return ids(device, 10, 7).tolist()

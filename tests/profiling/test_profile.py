@@ -150,3 +150,36 @@ def test_a_transformers_job_gets_the_estimates_peak(tmp_path):
     profiled = fitcheck.profile(model, seq_len=256, largest_batch=False)
     assert profiled.predicted.peak_allocated_mib == fitcheck.estimate(model, seq_len=256).predicted.peak_allocated_mib
     assert profiled.lines[0].name.startswith("modeling_llama.py:")
+
+
+@pytest.mark.parametrize(
+    "guard", ["torch.isfinite(scores.sum())", "torch.isfinite(scores.repeat(1, 100)).all()", "not scores.isnan().any()"]
+)
+def test_a_guard_against_nan_lets_the_backward_pass_run_and_the_guess_is_stated(entry, guard):
+    plain = fitcheck.profile(entry(), largest_batch=False).predicted
+    guarded = fitcheck.profile(
+        entry("scores.sum().backward()", f"{guard} and scores.sum().backward()"), largest_batch=False
+    )
+    assert guarded.predicted.backward_flops == plain.backward_flops > 0
+    assert any(text.startswith("entry.py:12 reads data") for text in guarded.assumptions)
+
+
+def test_a_step_whose_backward_pass_never_ran_is_refused(entry, cli):
+    path = entry("scores.sum().backward()", "scores.sum() > 0 and scores.sum().backward()")
+    cli("profile", path).refused("never ran its backward pass, so its memory is not known. entry.py:12 reads data")
+
+
+def test_two_backward_calls_are_two_passes(entry):
+    once = fitcheck.profile(entry(), largest_batch=False).predicted
+    path = entry("optimizer.step()", "model(inputs).exp().sum().backward(); optimizer.step()")
+    twice = fitcheck.profile(path, largest_batch=False).predicted
+    assert (twice.forward_flops, twice.backward_flops) == (2 * once.forward_flops, 2 * once.backward_flops)
+    assert twice.optimizer_state_mib == once.optimizer_state_mib == pytest.approx(8 * once.total_params / 2**20)
+
+
+def test_a_model_that_is_spread_over_cards_is_profiled_as_it_is_estimated(tmp_path):
+    model = tiny.saved(tmp_path, num_hidden_layers=4)
+    options = {"parallel": "device-map", "num_gpus": 2, "seq_len": 64}
+    profiled = fitcheck.profile(model, largest_batch=False, **options)
+    assert len(profiled.by_card) == 2
+    assert profiled.by_card == fitcheck.estimate(model, **options).by_card

@@ -8,9 +8,10 @@ from torch import Tensor
 from fitcheck.replay.tape import without_indices
 from fitcheck.spec.errors import Unsupported
 from fitcheck.trace.recorder import Recorder
-from fitcheck.trace.rules import body
+from fitcheck.trace.rules import body, composite
 
 aten = torch.ops.aten
+_ALL_TRUE = "isfinite"
 
 
 def _value(recorder: Recorder, tensor: Tensor, assumed: bool = False) -> Tensor:
@@ -20,12 +21,43 @@ def _value(recorder: Recorder, tensor: Tensor, assumed: bool = False) -> Tensor:
         if recorder.ledger.facts.routes and recorder.scopes.stack and tensor.ndim:
             recorder.ledger.facts.reads_routing = True
         return value
+    _state(recorder, "to select everything" if assumed else "as zero or false")
     if recorder.scopes.stack:
-        taken = "to select everything" if assumed else "as zero or false"
-        where = without_indices(recorder.scopes.stack[-1]) or "the model"
-        recorder.ledger.assumptions.append(f"{where} reads data that a trace lacks; it is taken {taken}.")
         recorder.ledger.facts.reads_data = True
     return torch.full((), assumed, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _state(recorder: Recorder, taken: str) -> None:
+    """Names the module, or the line of a user's own step. What fitcheck's own loops read changes no allocation."""
+    where = recorder.scopes.line()
+    if recorder.scopes.stack:
+        where = without_indices(recorder.scopes.stack[-1]) or "the model"
+    if where:
+        recorder.ledger.assumptions.append(f"{where} reads data that a trace lacks; it is taken {taken}.")
+
+
+@composite("isfinite", cpu=True)
+def isfinite(recorder: Recorder, tensor: Tensor) -> Tensor:
+    """A healthy run has finite values, and a loop that checks for them goes on to its backward pass."""
+    result = aten.isfinite.default.decompose(tensor)
+    entry = recorder.ledger.entry(result)
+    if entry and entry.shadow is None:
+        _state(recorder, "to be finite")
+        entry.op = _ALL_TRUE
+        if recorder.values.is_small(result):
+            recorder.values.give(result, torch.tensor(True))
+    return result
+
+
+@body("aten.all", cpu=True)
+def all_finite(recorder: Recorder, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For a result of isfinite that is too large to be given its values."""
+    entry = recorder.ledger.entry(tensor)
+    if entry is None or entry.op != _ALL_TRUE:
+        return NotImplemented
+    result = recorder.run(recorder.op, (tensor, *args), kwargs)
+    recorder.values.give(result, torch.tensor(True))
+    return result
 
 
 def _on_device(recorder: Recorder, value: Tensor) -> Tensor:
