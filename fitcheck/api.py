@@ -174,14 +174,13 @@ def measure(
     **options: Any,
 ) -> RunFile:
     """Run the step on a real device, and set the prediction against it."""
-    from fitcheck.analysis.request import resolve
     from fitcheck.analysis.runs import measuring
     from fitcheck.analysis.runs.compare import Predictor
     from fitcheck.report.comparison import markdown_row
     from fitcheck.spec.run import MeasureSettings
 
     settings = _take(MeasureSettings, options)
-    request = resolve(model, options, _several(recipe))
+    request = _request(model, options, recipe)
     file = measuring.measure_job(request, settings, warn)
     if predict and measuring.reports(file):
         file.compared = measuring.add_prediction(file, Predictor(use_cache=cache), warn)
@@ -201,7 +200,7 @@ def compare(
     from fitcheck.sources.calibrations import find_calibration
     from fitcheck.sources.runs import read_runs
 
-    found, skipped = read_runs([str(path) for path in runs])
+    found, skipped = read_runs(_paths(runs))
     if baseline is not None:
         return comparing.against_baseline(found, skipped, read_runs([str(baseline)])[0])
     predictor = comparing.Predictor(find_calibration(str(calibration))[0], str(engine).lower(), cache)
@@ -214,8 +213,8 @@ def calibrate(*runs: PathLike, out: PathLike | None = None, dry_run: bool = Fals
     from fitcheck.sources import calibrations
     from fitcheck.sources.runs import read_runs
 
-    path = Path(out) if out else calibrations.default_path()
-    found, skipped = read_runs([str(run) for run in runs])
+    path = _path(out) if out else calibrations.default_path()
+    found, skipped = read_runs(_paths(runs))
     result = calibrating.calibrate(found, skipped, calibrations.existing_calibration(path), cache)
     if not dry_run:
         kept = calibrations.save_calibration(result.profile, path)
@@ -263,9 +262,9 @@ def profile(
         profiler = Profiler.of_own_code(own, options, settings, calibration or profile)
         result, tape = profiler.profile()
     if chrome_trace:
-        write_atomically(Path(chrome_trace), report.chrome_trace(result, tape.ops, profiler.roofline.seconds))
+        write_atomically(_path(chrome_trace), report.chrome_trace(result, tape.ops, profiler.roofline.seconds))
     if snapshot:
-        write_atomically(Path(snapshot), memory_snapshot(tape, profiler.device.target(profiler.job).torch_version))
+        write_atomically(_path(snapshot), memory_snapshot(tape, profiler.device.target(profiler.job).torch_version))
     return result
 
 
@@ -277,7 +276,7 @@ def bench(*, save: bool = False, out: PathLike | None = None, **options: Any) ->
 
     settings = BenchSettings.of(**options)
     if out:
-        return benchmark(settings, Path(out))
+        return benchmark(settings, _path(out))
     return benchmark(settings, default_path() if save else None)
 
 
@@ -288,23 +287,40 @@ def save_html(result: Result, path: PathLike) -> None:
 
     if not isinstance(result, Result):
         raise FitcheckError(f"save_html takes what a fitcheck function returned, not a {type(result).__name__}.")
-    write_atomically(Path(path), page(result))
+    write_atomically(_path(path), page(result))
 
 
 def _resolve(
     model: PathLike | None, options: dict[str, Any], recipe: Recipes, calibration: PathLike | None, cache: bool
 ) -> tuple[Request, Estimator]:
     from fitcheck.analysis.estimate.estimator import Estimator
-    from fitcheck.analysis.request import resolve
 
-    request = resolve(model, options, _several(recipe))
+    request = _request(model, options, recipe)
     return request, Estimator.of(request.model, calibration, cache)
+
+
+def _request(model: PathLike | None, options: dict[str, Any], recipe: Recipes) -> Request:
+    from fitcheck.analysis.request import resolve
+    from fitcheck.spec.job import Job
+
+    return resolve(model, Job.as_typed(options), _several(recipe))
 
 
 def _several(recipe: Recipes) -> list[Any]:
     if recipe is None:
         return []
     return list(recipe) if isinstance(recipe, list | tuple) else [recipe]
+
+
+def _path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise FitcheckError(f"a {type(given).__name__} is no path. Give a string or a Path.")
+    return Path(given)
+
+
+def _paths(runs: tuple[Any, ...]) -> list[str]:
+    """Given one by one, or in a list."""
+    return [str(path) for given in runs for path in _several(given)]
 
 
 def _take(kind: type[Settings], options: dict[str, Any]) -> Settings:

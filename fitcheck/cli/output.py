@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from fitcheck.spec.errors import FitcheckError
 
@@ -27,7 +27,10 @@ _IN_ASCII = dict(zip("×·µ√█▚▓▞▒░▁▂▃▄▅▆▇", "x.uv#%
 
 
 def survive_any_encoding() -> None:
-    """A pipe on Windows, or the C locale, cannot carry the bars' glyphs."""
+    """A pipe on Windows, or the C locale, cannot carry the bars' glyphs. A closed stream carries nothing."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the program
 
     def substitute(error: Any) -> tuple[str, int]:
         return "".join(_IN_ASCII.get(char, "?") for char in error.object[error.start : error.end]), error.end
@@ -44,7 +47,7 @@ def write(content: str) -> None:
         sys.stdout.write(content)
         sys.stdout.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):
             raise FitcheckError(
                 f"cannot write the answer: {error.strerror}. Free space or redirect it elsewhere."
@@ -75,7 +78,21 @@ def answer(result: Shown, view: Callable[[Shown], "RenderableType"], as_json: bo
 
 def warn(lines: Iterable[str], label: str = "warning") -> None:
     for line in lines:
-        print(f"{label}: {''.join(char if char.isprintable() else ' ' for char in line)}", file=sys.stderr)
+        remark(f"{label}: {''.join(char if char.isprintable() else ' ' for char in line)}\n")
+
+
+def remark(text: str) -> None:
+    """Where stderr is full or gone, the remark is lost and the exit code stays what it would have been."""
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except OSError:
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes the stream again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @cache

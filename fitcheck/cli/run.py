@@ -1,6 +1,5 @@
 """fitcheck run"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +42,7 @@ def run(
 
     fitcheck run --gpu 4090 --largest 1..64 -- python train.py --batch-size {}
     """
-    echo = (lambda text: print(text, end="", file=sys.stderr)) if verbose else None
+    echo = output.remark if verbose else None
     with output.progress("starting the command", quiet=verbose) as update, output.ending_on_signals():
         answer = api.run(command or [], progress=update, warn=output.warn_once, output=echo, **settings)
     if as_json:

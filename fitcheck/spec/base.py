@@ -1,5 +1,6 @@
 """What all spec models have in common."""
 
+import os
 from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
@@ -33,13 +34,24 @@ class Options(Spec):
     _given: dict[str, Any] | None = PrivateAttr(None)
 
     @classmethod
-    def of(cls, **options: Any) -> Self:
-        """Validate options, of which None means not given."""
+    def as_typed(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """What Python users pass, as the command line has it: `gpu=4090`, a list of targets, a choice in any case."""
         given = {name: value for name, value in options.items() if value is not None}
         for name, value in given.items():
-            field = cls.model_fields.get(name)
-            if field and isinstance(value, str) and choices_of(field.annotation):
+            annotation = cls.model_fields[name].annotation if name in cls.model_fields else None
+            is_text = annotation in (str, str | None)
+            if isinstance(value, str) and choices_of(annotation):
                 given[name] = value.strip().lower()
+            elif is_text and isinstance(value, list | tuple | set):
+                given[name] = ",".join(map(str, sorted(value, key=str) if isinstance(value, set) else value))
+            elif is_text and isinstance(value, int | float | os.PathLike) and not isinstance(value, bool):
+                given[name] = str(value)
+        return given
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Validate options, of which None means not given."""
+        given = cls.as_typed(options)
         try:
             made = cls.model_validate(given)
         except ValidationError as error:

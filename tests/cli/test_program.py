@@ -59,6 +59,15 @@ def test_a_full_disk_is_no_answer():
     assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
+@pytest.mark.parametrize(
+    ("streams", "code"), [(">/dev/full 2>&1", 2), ("2>&-", 0), (">&-", 0), ("--json 2>/dev/full", 0)]
+)
+def test_exit_1_never_means_a_broken_stream(streams, code):
+    line = f"{sys.executable} -m fitcheck estimate Qwen/Qwen3-0.6B --engine formula --gpu t4 --seq-len 64 {streams}"
+    assert subprocess.run(["sh", "-c", line], capture_output=True, timeout=120).returncode == code
+
+
 def test_an_ascii_terminal():
     done = program(*FORMULA, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (done.returncode, "batch 1 x 2048" in done.stdout, "?" in done.stdout) == (1, True, False)
