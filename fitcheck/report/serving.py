@@ -39,9 +39,17 @@ def show(answer: ServingEstimate) -> RenderableType:
 def _headline(answer: ServingEstimate) -> str:
     job = answer.job
     if job.runtime == "vllm":
-        return f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
+        headline = f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
+        if _has_too_many_sequences(answer):
+            headline += f" --max-num-seqs {job.max_num_seqs:,}"
+        return headline
     needs = f"needs {mib(answer.predicted.total_mib)} of {answer.gpu.capacity_mib:,} MiB"
     return f"{needs} for batch {job.batch_size:,} × {job.seq_len:,}"
+
+
+def _has_too_many_sequences(answer: ServingEstimate) -> bool:
+    most, wanted = answer.predicted.largest_num_seqs, answer.job.max_num_seqs
+    return bool(most and wanted and most < wanted)
 
 
 def _cards(answer: ServingEstimate) -> str:
@@ -60,7 +68,8 @@ def _serves(answer: ServingEstimate) -> list[str]:
         lines = [f"{figures.kv_cache_tokens:,} tokens of cache: {requests}"]
     else:
         lines = [f"up to {figures.max_concurrency:,.0f} sequences of {job.seq_len:,} tokens at once"]
-    if ceiling := figures.decode_ceiling_tokens_per_second:
+    ceiling = figures.decode_ceiling_tokens_per_second
+    if ceiling and figures.max_concurrency:
         lines.append(f"decode ceiling, from memory bandwidth: {ceiling:,.0f} tokens/s at batch {job.batch_size:,}")
     return lines
 
@@ -70,10 +79,10 @@ def _ways_to_start(answer: ServingEstimate) -> list[str]:
     if job.runtime != "vllm" or answer.verdict is Verdict.FITS:
         return []
     if not figures.longest_model_len:
-        return ["no length is short enough: use more cards, or a quantized checkpoint"]
+        return ["no length is certain to start: use more cards, or a quantized checkpoint"]
     options = []
     if job.max_model_len and figures.longest_model_len < job.max_model_len:
         options.append(f"--max-model-len {figures.longest_model_len}")
-    if figures.largest_num_seqs and job.max_num_seqs and figures.largest_num_seqs < job.max_num_seqs:
+    if _has_too_many_sequences(answer):
         options.append(f"--max-num-seqs {figures.largest_num_seqs}")
     return [f"the cache is large enough with {' '.join(options)}"] if options else []

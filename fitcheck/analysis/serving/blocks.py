@@ -55,6 +55,12 @@ class Blocks:
             layer_bytes -= layer_bytes % _GRANULE_BYTES
         return layer_bytes // self.page_bytes
 
+    @property
+    def table_bytes(self) -> int:
+        """Each group has two tables of int32, with a row for each sequence and a column for each of its blocks."""
+        columns = math.ceil(self.deployment.length / self.block_tokens)
+        return sum(self.groups.values()) * 2 * self.deployment.sequences * columns * 4
+
     def of_request(self, length: int) -> int:
         return sum(count * self._of_group(kind, length) for kind, count in self.groups.items())
 
@@ -96,14 +102,5 @@ def _state_bytes(deployment: Deployment, layer: CacheLayer) -> int:
     ]
     recurrent = layer.state_elements - sum(channels * length for channels, _, length in kernels)
     convolution = sum(channels * (length - 1) for channels, _, length in kernels)
-    total = convolution * deployment.element_bytes + recurrent * _recurrent_element_bytes(deployment)
+    total = convolution * deployment.element_bytes + recurrent * deployment.recurrent_element_bytes
     return total // deployment.shards
-
-
-def _recurrent_element_bytes(deployment: Deployment) -> int:
-    """Qwen3.5's config names the dtype of the recurrent state. So may Nemotron-H's, for which the default is fp32."""
-    config = deployment.config
-    dtype = config.get("mamba_ssm_dtype")
-    if config.get("model_type") == "nemotron_h":
-        dtype = config.get("mamba_ssm_cache_dtype", "float32")
-    return {"float32": 4, "float16": 2, "bfloat16": 2}.get(str(dtype), deployment.element_bytes)

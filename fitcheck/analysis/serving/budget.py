@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fitcheck.analysis.serving import buffers
+from fitcheck.analysis.serving.blocks import Blocks
 from fitcheck.analysis.serving.deployment import Deployment
 from fitcheck.analysis.serving.weights import Stage, weight_bytes
 from fitcheck.spec.base import GIB, MIB
@@ -32,9 +33,9 @@ class Budget(NamedTuple):
     """How far a real start-up's cache may be from these."""
 
 
-def budget_of(deployment: Deployment, stage: Stage) -> Budget:
+def budget_of(deployment: Deployment, stage: Stage, layout: Blocks) -> Budget:
     if deployment.release.grows_cache:
-        return _after_warm_up(deployment, stage)
+        return _after_warm_up(deployment, stage, layout)
     return _from_profiling(deployment, stage)
 
 
@@ -57,15 +58,21 @@ def _from_profiling(deployment: Deployment, stage: Stage) -> Budget:
     return Budget(weights, activations, libraries, cache, cache, doubt)
 
 
-def _after_warm_up(deployment: Deployment, stage: Stage) -> Budget:
+def _after_warm_up(deployment: Deployment, stage: Stage, layout: Blocks) -> Budget:
     """The cache gets what is free once the graphs are captured, less a step's peak and a margin."""
     gpu = deployment.gpu
     weights = weight_bytes(deployment, stage)
-    resident = buffers.workspace_bytes(deployment)
-    peak = buffers.forward_bytes(deployment, deployment.batched_tokens)
+    resident = buffers.workspace_bytes(deployment) + layout.table_bytes
+    resident += buffers.state_checkpoint_bytes(deployment) + buffers.latent_workspace_bytes(deployment)
+    profiled = max(
+        buffers.forward_bytes(deployment, deployment.batched_tokens), buffers.latent_context_bytes(deployment)
+    )
     if stage.is_last:
         resident += buffers.sampler_state_bytes(deployment) + buffers.top_k_scratch_bytes(deployment)
-        peak = max(peak, buffers.sampler_bytes(deployment, fp32_copies=1))
+        profiled = max(profiled, buffers.sampler_bytes(deployment, fp32_copies=1))
+    if stage.is_first:  # vLLM counts a peak from what is allocated in the end, which has the top-k scratch.
+        profiled = max(profiled, buffers.compiler_bytes(deployment) - buffers.top_k_scratch_bytes(deployment))
+    peak = max(profiled, buffers.state_prefill_bytes(deployment))
     kept_free = max(peak, buffers.sizing_step_bytes(deployment, samples=stage.is_last))
     graphs = buffers.graph_bytes(deployment)
     # The table's context is that of a process at work, so it has the libraries of a single card.
@@ -83,6 +90,6 @@ def _after_warm_up(deployment: Deployment, stage: Stage) -> Budget:
         activations=resident + kept_free,
         overhead=graphs + collectives + int(gpu.context * MIB),
         cache=usable - held - kept_free,
-        profiled_cache=_requested_bytes(deployment) - held - peak,
+        profiled_cache=_requested_bytes(deployment) - held - profiled,
         doubt=int(doubt),
     )

@@ -11,6 +11,8 @@ _WIDEST_MLP = 8
 """In hidden sizes. A wider matrix of a layer is a table, such as per-layer embeddings."""
 _LOGPROB_CHUNK_TOKENS = 1024
 """vLLM makes a prompt's logits this many tokens at a time."""
+_LATENT_CONTEXT_TOKENS = 64 * 1024
+"""vLLM's limit on a chunk of MLA's context."""
 _GRAPH_TOKENS, _GRAPH_TOKENS_ON_B200 = 512, 1024
 """The largest batch for which vLLM captures a CUDA graph."""
 _GRAPH_ATTENTION_SPLITS = 32
@@ -41,7 +43,7 @@ def workspace_bytes(deployment: Deployment) -> int:
     shapes = [
         weight.shape for weight in deployment.inventory.weights if weight.role == "expert" and "down" in weight.name
     ]
-    if not shapes:
+    if not shapes or deployment.runs_mxfp4_with_triton:
         return cublas
     hidden = deployment.config["hidden_size"]
     inner = math.prod(shapes[0][1:]) // hidden // deployment.shards
@@ -79,6 +81,55 @@ def sizing_step_bytes(deployment: Deployment, samples: bool) -> int:
     if samples and logits > 2 * product:  # Else they reuse the block of gate and up.
         reserved += logits
     return int(reserved)
+
+
+def _delta_rule_elements(deployment: Deployment) -> int:
+    """Of one gated delta layer's states, for a full batch of sequences."""
+    keys = ("linear_num_value_heads", "linear_value_head_dim", "linear_key_head_dim")
+    state = math.prod(deployment.config.get(key) or 0 for key in keys)
+    return int(deployment.sequences * state // deployment.shards)
+
+
+def state_checkpoint_bytes(deployment: Deployment) -> int:
+    """A gated delta layer writes each sequence's state for the prefix cache into a workspace."""
+    return _delta_rule_elements(deployment) * deployment.recurrent_element_bytes
+
+
+def state_prefill_bytes(deployment: Deployment) -> int:
+    """Warm-up gives every sequence a prompt of two tokens. Each has an initial state, a chunk's and a final one."""
+    element_bytes = deployment.recurrent_element_bytes + deployment.element_bytes + _FP32
+    tokens = min(2 * deployment.sequences, deployment.batched_tokens)
+    return _delta_rule_elements(deployment) * element_bytes + forward_bytes(deployment, tokens)
+
+
+def _latent_context_tokens(deployment: Deployment) -> int:
+    """MLA attends to a prompt's cached context in chunks of this many tokens."""
+    if not deployment.config.get("kv_lora_rank"):
+        return 0
+    wanted = max(8 * deployment.length, 4 * deployment.sequences * deployment.release.block_tokens)
+    return min(wanted, _LATENT_CONTEXT_TOKENS)
+
+
+def latent_workspace_bytes(deployment: Deployment) -> int:
+    """The latents of one such chunk."""
+    elements = (deployment.config.get("kv_lora_rank") or 0) + (deployment.config.get("qk_rope_head_dim") or 0)
+    return int(_latent_context_tokens(deployment) * elements * deployment.element_bytes)
+
+
+def latent_context_bytes(deployment: Deployment) -> int:
+    """The keys and values of every head that are made from those latents."""
+    config = deployment.config
+    head = (config.get("qk_nope_head_dim") or 0) + (config.get("v_head_dim") or 0)
+    heads = (config.get("num_attention_heads") or 0) // deployment.shards
+    return int(_latent_context_tokens(deployment) * heads * head * deployment.element_bytes)
+
+
+def compiler_bytes(deployment: Deployment) -> int:
+    """On a first start, torch.compile times its kernels on inputs that it makes up, the embedding table among them."""
+    if deployment.options.enforce_eager:
+        return 0
+    table = deployment.config["vocab_size"] * deployment.config["hidden_size"] * deployment.element_bytes
+    return int(table // deployment.shards)
 
 
 def graph_bytes(deployment: Deployment) -> int:

@@ -65,10 +65,27 @@ class Deployment:
         return 4 if self.options.precision == "fp32" else 2
 
     @property
+    def recurrent_element_bytes(self) -> int:
+        """Qwen3.5's config names the dtype of the recurrent state. So may Nemotron-H's, whose default is fp32."""
+        dtype = self.config.get("mamba_ssm_dtype")
+        if self.config.get("model_type") == "nemotron_h":
+            dtype = self.config.get("mamba_ssm_cache_dtype", "float32")
+        return {"float32": 4, "float16": 2, "bfloat16": 2}.get(str(dtype), self.element_bytes)
+
+    @property
     def has_tower(self) -> bool:
         """Whether an encoder of images or sound is loaded."""
         in_model = any(weight.role == "tower" for weight in self.inventory.weights)
         return in_model and not self.options.language_model_only
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.model.quantization.get("quant_method") == "mxfp4"
+
+    @property
+    def runs_mxfp4_with_triton(self) -> bool:
+        """Those kernels pad less than the others, and keep no workspace. 0.35 takes them on Hopper."""
+        return self.is_mxfp4 and self.version != "0.19" and self.gpu.capability[0] == 9
 
     def resolved_options(self) -> Serving:
         return self.options.model_copy(

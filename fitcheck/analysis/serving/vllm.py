@@ -1,6 +1,7 @@
 """Whether vLLM's server starts, and the cache that it is left with."""
 
 from bisect import bisect_right
+from dataclasses import replace
 from functools import partial
 
 from fitcheck.analysis.estimate import caveats
@@ -22,8 +23,8 @@ class Worker:
     """One card of one pipeline stage."""
 
     def __init__(self, deployment: Deployment, stage: Stage) -> None:
-        self.budget = budget_of(deployment, stage)
         self.layout = Blocks(deployment, [layer for layer in deployment.inventory.cache if layer.index in stage.layers])
+        self.budget = budget_of(deployment, stage, self.layout)
 
     @property
     def blocks(self) -> int:
@@ -117,7 +118,9 @@ class StartUp:
         """The longest request for which the cache has room beyond doubt."""
 
         def is_too_long(length: int) -> bool:
-            return any(worker.spare_bytes(length) < worker.budget.doubt for worker in self.workers)
+            deployment = replace(self.deployment, length=length)  # The block tables grow with it too.
+            workers = [Worker(deployment, stage) for stage in stages(deployment)]
+            return any(worker.spare_bytes(length) < worker.budget.doubt for worker in workers)
 
         limit = max(self.deployment.context_length, self.deployment.length)
         return bisect_right(range(1, limit + 1), False, key=is_too_long)

@@ -1,5 +1,6 @@
 """The weights that vLLM holds on one card."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -49,13 +50,26 @@ def shard_bytes(deployment: Deployment, weight: Weight) -> int:
     config, shards = deployment.config, deployment.shards
     if len(weight.shape) < 2 or _REPLICATED.search(weight.name):
         return weight.nbytes
-    if weight.role == "expert" and deployment.model.quantization.get("quant_method") == "mxfp4":
-        # The kernel pads the hidden size to 256, and each shard to 128.
+    if weight.role == "expert" and deployment.is_mxfp4:
         hidden, inner = config["hidden_size"], config["intermediate_size"]
-        return weight.nbytes * round_up(hidden, 256) * round_up(inner // shards, 128) // int(hidden * inner)
+        if deployment.runs_mxfp4_with_triton:
+            padded = hidden * round_up(inner // shards, 64)
+        else:
+            padded = round_up(hidden, 256) * round_up(inner // shards, 128)
+        return int(weight.nbytes * padded // (hidden * inner))
     if _KEY_OR_VALUE.search(weight.name):  # With fewer KV heads than cards, each head is on several.
         shards = min(shards, config.get("num_key_value_heads") or shards)
-    return weight.nbytes // shards
+    return (weight.nbytes + _marlin_scale_bytes(deployment, weight)) // shards
+
+
+def _marlin_scale_bytes(deployment: Deployment, weight: Weight) -> int:
+    """Before Hopper, block-wise FP8 runs on the Marlin kernel, which repeats a block's scale for each of its rows."""
+    block = deployment.model.quantization.get("weight_block_size")
+    elements = math.prod(weight.shape)
+    is_packed = weight.nbytes < elements * deployment.element_bytes
+    if not block or not is_packed or deployment.gpu.capability >= (9, 0):
+        return 0
+    return int(elements // block[-1] * deployment.element_bytes)
 
 
 def _rotary_bytes(deployment: Deployment) -> int:

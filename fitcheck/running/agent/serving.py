@@ -44,6 +44,8 @@ def adapt_vllm(module: Any) -> None:
                 "vLLM's workers on several cards talk past torch, which the null GPU cannot follow. "
                 "Use `fitcheck infer --runtime vllm --tensor-parallel-size N`."
             )
+        if channel.settings().on_null_gpu and getattr(arguments, "gdn_prefill_backend", "") is None:
+            arguments.gdn_prefill_backend = "triton"  # On Hopper vLLM would take FlashInfer's without looking for it.
         folder = Path(arguments.model)
         if folder.is_dir() and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
             arguments.load_format = "dummy"  # vLLM's own way to load without weights.
