@@ -24,7 +24,8 @@ from fitcheck.analysis.null_card import null_card
 from fitcheck.cli.main import run
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import library_versions, null_gpu_folder
+from fitcheck.sources.places import null_gpu_folder
+from fitcheck.sources.versions import library_versions
 
 SETS = ("t4-lora", "t4-qlora")
 FIGURES = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}

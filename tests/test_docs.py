@@ -12,7 +12,7 @@ import pytest
 from support import ROOT
 
 from fitcheck.cli.main import COMMANDS, build_app
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -97,6 +97,7 @@ def estimate(
     output.save_html(answer, html)
     if as_json:
         output.show_json(answer, exclude=None if explain else {"timeline"})
+    output.close_with_the_verdict(answer, as_json)
     return answer.verdict.exit_code
 
 

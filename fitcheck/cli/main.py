@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fitcheck.cli import output
+from fitcheck.cli.help import Command, Program
 from fitcheck.spec.errors import CommandFailed, FitcheckError, Unsupported, first_line
 from fitcheck.spec.version import __version__
 
@@ -55,12 +56,14 @@ def _root(
 def build_app(loaded: list[str]) -> typer.Typer:
     """Commands that are not `loaded` appear in the help only, which keeps their imports off the start-up path."""
     settings = {"help_option_names": ["-h", "--help"]}
-    app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode="rich", context_settings=settings)
+    app = typer.Typer(cls=Program, pretty_exceptions_enable=False, rich_markup_mode="rich", context_settings=settings)
     app.callback()(_root)
     for name, summary in COMMANDS.items():
         command = getattr(import_module(f"fitcheck.cli.{name}"), name) if name in loaded else lambda: None
         # The options after the first word of a user's command are that command's own.
-        app.command(name, short_help=summary, context_settings={"allow_interspersed_args": name != "run"})(command)
+        app.command(name, cls=Command, short_help=summary, context_settings={"allow_interspersed_args": name != "run"})(
+            command
+        )
     return app
 
 

@@ -17,7 +17,7 @@ from fitcheck.spec.errors import FitcheckError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from fitcheck.spec.estimate import Result
+    from fitcheck.spec.estimate import Footprint, Result
 
 
 Shown = TypeVar("Shown", bound="Result")
@@ -74,6 +74,14 @@ def answer(result: Shown, view: Callable[[Shown], "RenderableType"], as_json: bo
         show_json(result)
     else:
         show(view(result))
+
+
+def close_with_the_verdict(answer: "Footprint", as_json: bool) -> None:
+    """In a terminal the report's first line has scrolled away by now."""
+    if sys.stdout.isatty() and not as_json:
+        from fitcheck.report.footprint import closing_line
+
+        show(closing_line(answer))
 
 
 def warn(lines: Iterable[str], label: str = "warning") -> None:

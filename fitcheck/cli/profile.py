@@ -58,4 +58,5 @@ def profile(
         )
     output.warn(result.warnings if as_json else ())
     output.answer(result, lambda answer: report.show(answer, explain), as_json, html)
+    output.close_with_the_verdict(result, as_json)
     return 1 if result.checkpointing and result.checkpointing.blocks is None else result.verdict.exit_code

@@ -53,4 +53,5 @@ def run(
     if out:
         write_atomically(out, answer.run_file().model_dump_json(indent=1) + "\n")
     output.save_html(answer, html)
+    output.close_with_the_verdict(answer, as_json)
     return answer.verdict.exit_code

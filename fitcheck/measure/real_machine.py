@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from fitcheck.measure.probes import Probe, Reading
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.errors import FitcheckError, Unsupported, first_line
 from fitcheck.spec.target import CPU, Target
 from fitcheck.workload import anatomy, kernels

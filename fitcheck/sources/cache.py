@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fitcheck.sources.files import write_atomically
-from fitcheck.sources.places import cache_folder, library_versions
+from fitcheck.sources.places import cache_folder
+from fitcheck.sources.versions import library_versions
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
 

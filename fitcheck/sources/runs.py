@@ -15,7 +15,7 @@ from fitcheck.sources.config_checks import check_config
 from fitcheck.sources.files import broken_json, read_text
 from fitcheck.sources.gpus import match_gpu
 from fitcheck.sources.models import find_model
-from fitcheck.sources.places import release
+from fitcheck.sources.versions import release
 from fitcheck.spec.errors import FitcheckError, describe_invalid
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job

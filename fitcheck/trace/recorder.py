@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_map
 
 from fitcheck.replay.cards import WORKSPACE_OP
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.target import Target
 from fitcheck.trace import rules, shapes, work
 from fitcheck.trace.ledger import Entry, Ledger

@@ -13,8 +13,8 @@ from fitcheck.analysis.runs.measuring import add_prediction
 from fitcheck.analysis.search.levers import levers
 from fitcheck.replay.snapshot import memory_snapshot
 from fitcheck.replay.tape import Allocation, Tape
-from fitcheck.sources.places import torch_release
 from fitcheck.sources.runs import read_runs
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.base import MIB
 from fitcheck.spec.release import release_name
 

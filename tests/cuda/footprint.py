@@ -7,7 +7,7 @@ import torch
 
 from fitcheck.replay.allocator import MIN_BLOCK, round_up
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.base import MIB
 from fitcheck.spec.target import Target
 from fitcheck.trace.kernels import bnb

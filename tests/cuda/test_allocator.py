@@ -10,7 +10,7 @@ import twin
 
 from fitcheck.replay.allocator import OutOfMemory
 from fitcheck.replay.player import allocator_for
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.alloc_conf import AllocConf, Ties
 from fitcheck.spec.base import MIB
 

@@ -6,7 +6,7 @@ import twin
 from torch.nn.attention import SDPBackend
 
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.target import Target
 
 

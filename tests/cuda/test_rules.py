@@ -11,7 +11,7 @@ from rule_cases import BF16, CARDS, CASES, FLOAT, HALF, attention_inputs
 from torch.nn.attention import SDPBackend
 
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.base import MIB
 from fitcheck.spec.target import Target
 from fitcheck.trace import recorder, rules

@@ -6,7 +6,7 @@ import torch
 from support import estimate
 
 from fitcheck.sources.gpus import find_gpu
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.target import Target

@@ -13,7 +13,7 @@ from fitcheck.analysis.estimate.traced import from_tape
 from fitcheck.analysis.search import sizes as search
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
-from fitcheck.sources.places import torch_release
+from fitcheck.sources.versions import torch_release
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
 from fitcheck.spec.calibration import DeviceCalibration, Rates

@@ -10,7 +10,7 @@ from fitcheck.replay.player import replay
 from fitcheck.replay.tape import Allocation, Tape
 from fitcheck.running.reports import Failure, Report
 from fitcheck.running.tapes import tapes_of
-from fitcheck.sources.places import release
+from fitcheck.sources.versions import release
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
 from fitcheck.spec.command import Growth

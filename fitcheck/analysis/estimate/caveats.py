@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from fitcheck.sources.places import library_versions, release
+from fitcheck.sources.versions import library_versions, release
 from fitcheck.spec.base import GIB, MIB
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.estimate import Prediction

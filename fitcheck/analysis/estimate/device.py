@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fitcheck.sources.places import modelled_release
+from fitcheck.sources.versions import modelled_release
 from fitcheck.spec.calibration import DeviceCalibration
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job

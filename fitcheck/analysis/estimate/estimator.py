@@ -9,7 +9,7 @@ from fitcheck.analysis.estimate.device import ChosenGpu
 from fitcheck.sources import cache
 from fitcheck.sources.calibrations import find_calibration
 from fitcheck.sources.gpus import choose_gpu
-from fitcheck.sources.places import modelled_release
+from fitcheck.sources.versions import modelled_release
 from fitcheck.spec.calibration import CalibrationFile
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Estimate
@@ -51,11 +51,9 @@ class Estimator:
             raise FitcheckError(f"--engine must be trace or formula, not {engine!r}.")
         device = device or self.device(job)
         caveats.refuse_what_the_card_cannot_run(job, device.gpu)
-        kinds_of_batch = [job]
-        if job.mixed_padding and not job.packing:
-            kinds_of_batch = [job.but(mixed_padding=None, padded=padded) for padded in (True, False)]
         answers = [
-            self.envelope(job, device, engine, self._figures(it, device, engine, detail)) for it in kinds_of_batch
+            self.envelope(job, device, engine, self._figures(kind, device, engine, detail))
+            for kind in job.kinds_of_batch()
         ]
         return max(answers, key=lambda answer: (answer.verdict.severity, answer.predicted.process_mib))
 

@@ -10,8 +10,9 @@ from fitcheck.analysis.request import Request
 from fitcheck.analysis.runs.compare import Predictor, compare_run
 from fitcheck.nullgpu import library
 from fitcheck.sources.gpus import choose_gpu
-from fitcheck.sources.places import library_versions, modelled_release, null_gpu_folder
+from fitcheck.sources.places import null_gpu_folder
 from fitcheck.sources.runs import Run
+from fitcheck.sources.versions import library_versions, modelled_release
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.job import Job

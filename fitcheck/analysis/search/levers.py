@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fitcheck.sources.places import modelled_release
+from fitcheck.sources.versions import modelled_release
 from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import Job
