@@ -32,6 +32,7 @@ _STAGES: dict[Stage, str] = {
     "generation": "while generating",
     "save": "while saving",
     "vllm_load": "while vLLM was loading the weights",
+    "vllm_profile": "in vLLM's trial pass, before it sizes the KV cache",
     "vllm": "in vLLM",
 }
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from fitcheck.spec.errors import FitcheckError
 
@@ -18,7 +18,7 @@ _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": 
 
 
 @contextmanager
-def opened(log: object) -> Iterator[tuple[io.BufferedReader, str]]:
+def opened(log: object) -> Iterator[tuple["io.BufferedReader[Any]", str]]:
     """The stream, unpacked if it is gzip, and what to call it in a message."""
     with _as_bytes(log) as (raw, name):
         stream = io.BufferedReader(cast(io.RawIOBase, raw))

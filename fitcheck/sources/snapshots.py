@@ -132,6 +132,6 @@ def _frame(frame: Record) -> Frame:
 def _place(frames: list[Record]) -> str:
     """The innermost Python frame outside torch."""
     for frame in map(_frame, frames):
-        if frame.file.endswith(".py") and "/torch/" not in frame.file:
+        if frame.file.endswith(".py") and not frame.in_torch:
             return frame.place
     return str(frames[0]["name"]) if frames else "(no stack recorded)"

@@ -37,8 +37,10 @@ Stage = Literal[
     "generation",
     "save",
     "vllm_load",
+    "vllm_profile",
     "vllm",
 ]
+VLLM_STAGES = ("vllm_load", "vllm_profile", "vllm")
 
 
 class MemoryReport(Spec):

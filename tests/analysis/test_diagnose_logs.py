@@ -59,6 +59,8 @@ def advice(result):
         (["transformers/generation/utils.py _sample", *FORWARD[2:]], "generation", "max_new_tokens", "checkpointing"),
         (["transformers/trainer.py save_model"], "save", "shards", "batch"),
         (["vllm/v1/worker/gpu_worker.py load_model"], "vllm_load", "--tensor-parallel-size", "checkpointing"),
+        (["vllm/v1/worker/gpu_model_runner.py profile_run"], "vllm_profile", "batched-tokens", "utilization"),
+        (["vllm/v1/worker/gpu_model_runner.py capture_model"], "vllm", "--enforce-eager", "checkpointing"),
     ],
 )
 def test_each_stage_has_its_own_remedy(frames, stage, says, never):
@@ -92,7 +94,19 @@ def test_a_late_step_points_at_the_data():
     loading = "Loading checkpoint shards: 100%|##########| 4/4 [00:03<00:00,  1.2it/s]\n"
     late = fitcheck.diagnose(loading + bar(87) + bar(88) + crash(FORWARD) + bar(88))
     assert (late.step, late.survived, "longer" in late.remedies[0]) == (88, False, True)
-    assert fitcheck.diagnose(loading + crash(FORWARD)).step is None
+    assert fitcheck.diagnose(loading + bar(499) + bar(500) + crash(FORWARD)).step is None
+
+
+@pytest.mark.parametrize("log", [bar(87) + bar(88) + FULL, bar(87) + bar(88) + WARNING, f"step 87\nstep 88: {FULL}"])
+def test_a_step_on_the_line_of_the_message_came_before_it(log):
+    result = fitcheck.diagnose(log)
+    assert (result.step, result.survived) == (88, False)
+
+
+@pytest.mark.parametrize("name", ["torch", "vllm"])
+def test_an_environment_named_after_a_library(name):
+    result = fitcheck.diagnose(crash(LOSS).replace("/env/", f"/envs/{name}/lib/python3.11/site-packages/"))
+    assert (result.stage, result.failed_at) == ("loss", "loss_utils.py:12 ForCausalLMLoss")
 
 
 @pytest.mark.parametrize(

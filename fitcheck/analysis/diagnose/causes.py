@@ -10,7 +10,7 @@ from fitcheck.analysis.request import Request
 from fitcheck.sources.oom_log.failure import Failure, read_failure
 from fitcheck.sources.oom_log.settings import Saver
 from fitcheck.sources.snapshots import Snapshot, is_pickle, read_snapshot
-from fitcheck.spec.diagnosis import Diagnosis
+from fitcheck.spec.diagnosis import VLLM_STAGES, Diagnosis
 from fitcheck.spec.errors import FitcheckError
 
 
@@ -35,7 +35,7 @@ def diagnose(
                 'Give all of it, up to "reserved", or its traceback.'
             )
     if request and estimator and result.failure:
-        if result.server or result.stage in ("vllm", "vllm_load"):
+        if result.server or result.stage in VLLM_STAGES:
             result.notes.append("The model and its options describe training, so they are not used for vLLM's log.")
         else:
             from fitcheck.analysis.diagnose.job import add_trace

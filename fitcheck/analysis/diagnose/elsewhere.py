@@ -3,7 +3,7 @@
 from fitcheck.analysis.diagnose import remedies
 from fitcheck.sources.oom_log.failure import Failure
 from fitcheck.sources.oom_log.settings import Saver
-from fitcheck.spec.diagnosis import Diagnosis, FailureKind, Stage
+from fitcheck.spec.diagnosis import VLLM_STAGES, Diagnosis, FailureKind, Stage
 
 ON_THE_CARD: dict[FailureKind, str] = {
     "nccl": "NCCL found no room on the card for its buffers, which it takes outside torch's allocator.",
@@ -28,7 +28,7 @@ def explain_card(failure: Failure, stage: Stage | None) -> Diagnosis:
     result.remedies = [_CHECK_THE_CARD]
     if failure.kind == "nccl":
         result.remedies.append("Call torch.cuda.set_device(local_rank) before the first collective.")
-    if stage not in ("vllm", "vllm_load"):
+    if stage not in VLLM_STAGES:
         result.remedies.append(_LEAVE_ROOM)
     result.remedies += remedies.for_stage(stage, failure.savers)
     if failure.kind == "cublas":

@@ -94,6 +94,10 @@ _BY_STAGE: dict[Stage | None, list[Remedy]] = {
         Remedy("If the whole model must be gathered, gather it into host RAM (offload_to_cpu=True)."),
     ],
     "vllm_load": [*SMALLER_SERVER, Remedy("Keep some of the weights in host RAM with --cpu-offload-gb.")],
+    "vllm_profile": [
+        Remedy("Lower --max-num-batched-tokens and --max-num-seqs, and --limit-mm-per-prompt for images."),
+        *SMALLER_SERVER,
+    ],
     "vllm": [Remedy(_UTILIZATION), Remedy("Lower --max-num-seqs and --max-num-batched-tokens."), ENFORCE_EAGER],
 }
 _HUGE_TENSOR = [

@@ -5,18 +5,21 @@ import re
 from fitcheck.sources.oom_log.tracebacks import Frame
 from fitcheck.spec.diagnosis import Stage
 
+_IN_VLLM = r"(^|/)vllm/(v1|engine|entrypoints|executor|worker|model_executor|compilation)/"
 # Each pattern reads a frame as "file:function:code". The names are those of torch, transformers, accelerate, peft,
 # TRL, DeepSpeed, Lightning and vLLM. The first stage that any frame shows is taken.
 _BY_ANY_FRAME: dict[Stage, str] = {
-    "vllm_load": r"vllm/.*:(load_model|load_weights|create_weights|process_weights_after_loading):",
-    "vllm": r"(^|/)vllm/",
+    "vllm_load": rf"{_IN_VLLM}.*:(load_model|load_weights|create_weights|process_weights_after_loading):",
+    "vllm_profile": rf"{_IN_VLLM}.*:(profile_run|determine_available_memory|determine_num_available_blocks):",
+    "vllm": _IN_VLLM,
     "resume": r":(_load_optimizer_and_scheduler|_load_from_checkpoint|load_checkpoint|load_state|load_fsdp_\w+):"
     r"|optim/optimizer\.py:load_state_dict:",
     "save": r":(save_model|_save_checkpoint|save_checkpoint|save_pretrained|save_state|get_state_dict|state_dict"
     r"|save_fsdp_\w+|save_16bit_model):",
     "upcast": r":prepare_model_for_kbit_training:",
     "optimizer": r"(torch|bitsandbytes|torchao)/optim/|:(_setup_for_real_optimizer|initialize_optimizer_states):"
-    r"|deepspeed/runtime/.*:(step|_take_model_step):|:(.*\W)?(optim|opt|optimizer|scaler)\.step\(",
+    r"|deepspeed/runtime/.*:(step|_take_model_step|_configure_optimizer):"
+    r"|:(.*\W)?(optim|opt|optimizer|scaler)\.step\(",
     "load": r":(from_pretrained|_load_pretrained_model|caching_allocator_warmup|dispatch_model|prepare_model"
     r"|_move_model_to_device|_configure_distributed_model|set_module_tensor_to_device|fully_shard|get_peft_model"
     r"|_init_param_handle_from_module|_load_state_dict_into_meta_model|model_to_device):"
@@ -34,8 +37,6 @@ _BY_LAST_FRAME: dict[Stage, str] = {
     "attention": r"eager_attention_forward|scaled_dot_product_attention|attn_weights|attention_scores|attention_probs"
     r"|:_attn:|causal_(attention_)?mask|masking_utils\.py",
 }
-_PASSES_THROUGH = re.compile(r"(^|/)torch/|accelerate/hooks\.py|^(?!.*\.py$|Cell In|<)")
-"""Files that say nothing of the model: torch's own, accelerate's wrappers, and a snapshot's C++ frames."""
 
 
 def stage_of(frames: list[Frame]) -> Stage | None:
@@ -60,5 +61,11 @@ def failed_at(frames: list[Frame]) -> str | None:
 
 
 def _last_outside_torch(frames: list[Frame]) -> int:
-    outside = [at for at, frame in enumerate(frames) if not _PASSES_THROUGH.search(frame.file)]
+    outside = [at for at, frame in enumerate(frames) if not _only_passes_through(frame)]
     return outside[-1] if outside else max(0, len(frames) - 1)
+
+
+def _only_passes_through(frame: Frame) -> bool:
+    """Torch's own frames, accelerate's wrappers and a snapshot's C++ frames say nothing of the model."""
+    is_python = frame.file.endswith(".py") or frame.file.startswith(("Cell In", "<"))
+    return frame.in_torch or frame.file.endswith("accelerate/hooks.py") or not is_python

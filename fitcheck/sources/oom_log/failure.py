@@ -74,7 +74,7 @@ def read_failure(stream: BinaryIO, name: str) -> Failure:
 def _advances(progress: list[Progress], after: int) -> list[Progress]:
     """Progress past a line. A bar that closes prints its last step again, which is none."""
     reached = last_step(progress, after) or 0
-    later = [mark for mark in progress if mark.line >= after]
+    later = [mark for mark in progress if mark.line > after or (mark.line == after and mark.kind == "retry")]
     return [mark for mark in later if mark.step is None or mark.step not in (0, reached)]
 
 

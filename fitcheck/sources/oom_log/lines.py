@@ -37,6 +37,8 @@ _HINTS = [
     *("max seq len", "cache blocks", "auto-fit", "free memory on", "memory profiling"),  # vLLM
 ]
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|␛)\[[0-9;?]{0,30}[a-zA-Z]")
+_RUN_ON = re.compile(r"(?:it/s|s/it)[^\]\n]{0,200}\](?=[^\n])")
+"""The end of a progress bar, which leaves its line open for whatever is printed next."""
 _PREFIX_PARTS = (
     r"\[?\d{4}[-/]\d\d[-/]\d\d[T ][\d:.,]+Z?\]?",  # a date and time
     r"\[?\d\d:\d\d:\d\d[\d.,]*\]?",  # a time
@@ -82,7 +84,8 @@ def read_excerpt(stream: BinaryIO) -> Excerpt:
 
 def _clean_lines(text: str) -> list[Line]:
     lines, rank = [], ""
-    for whole in _COLOUR.sub("", text).replace("\\n", "\n").splitlines():
+    text = _COLOUR.sub("", text).replace("\\n", "\n")
+    for whole in _RUN_ON.sub("\\g<0>\n", text).splitlines():
         found = _PREFIX.match(whole)
         prefix = found[0] if found else ""
         if named := _RANK.search(prefix):

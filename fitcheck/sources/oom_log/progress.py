@@ -41,9 +41,14 @@ def find_progress(lines: list[Line]) -> list[Progress]:
             if not _TRAINING_TITLE.search(bar["title"]) or _OTHER_TITLE.search(bar["title"]):
                 continue
             # Trainer's bar for evaluation has no title either. It starts while that for training is unfinished.
-            if total in (None, bar["total"]):
+            if total not in (None, bar["total"]):
+                continue
+            if bar["step"] == bar["total"]:  # It may have counted anything, and what fails later is not its work.
+                found.append(Progress(at, "bar"))
+                total = None
+            else:
                 found.append(Progress(at, "bar", int(bar["step"])))
-                total = None if bar["step"] == bar["total"] else bar["total"]
+                total = bar["total"]
         elif "slurm" not in text and "srun" not in text and (named := _STEP.search(text)):
             found.append(Progress(at, "step", int(named[1])))
         elif _TRAINER_LOG.search(text):
@@ -51,11 +56,11 @@ def find_progress(lines: list[Line]) -> list[Progress]:
     return found
 
 
-def last_step(progress: list[Progress], before: int) -> int | None:
-    """Since the last retry, which may have started anew."""
+def last_step(progress: list[Progress], line: int) -> int | None:
+    """The last step up to this line, unless a bar has finished or a retry has begun since."""
     for mark in reversed(progress):
-        if mark.line < before and mark.kind == "retry":
-            return None
-        if mark.line < before and mark.step is not None:
+        if mark.line > line:
+            continue
+        if mark.step is not None or mark.kind == "bar" or (mark.kind == "retry" and mark.line < line):
             return mark.step
     return None

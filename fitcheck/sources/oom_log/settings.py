@@ -48,7 +48,7 @@ _EVIDENCE = {
     Saver.SHARDED: r"distributed/fsdp/|deepspeed/runtime/zero/",
     Saver.OFFLOADED: rf"cpu_adam\.py|offload_(?:optimizer|params?){_ON}|offload_optimizer_device{_IS}cpu",
     Saver.EVAL_ACCUMULATION: rf"eval_accumulation_steps{_IS}[1-9]",
-    Saver.EAGER_SERVER: rf"enforce.eager{_ON}",
+    Saver.EAGER_SERVER: rf"(?<!set ')enforce.eager{_ON}",
     Saver.FP8_CACHE: rf"kv.cache.dtype{_IS}fp8",
     Saver.WHOLE_CARD: rf"gpu.memory.utilization{_IS}(?:1\b|0\.9[5-9])",
 }

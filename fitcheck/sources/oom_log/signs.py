@@ -49,7 +49,7 @@ _MESSAGES: dict[FailureKind, str] = {
 _ANY_MESSAGE = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _MESSAGES.items()))
 # These are too short to tell from other text once lines are joined.
 _WHOLE_LINES: dict[FailureKind, re.Pattern[str]] = {
-    "sigkill": re.compile(r"(?:^|\]|\bline \d+: +\d+ |/s|/it)\s*Killed(?:$|\s\s)"),
+    "sigkill": re.compile(r"(?:^|\bline \d+: +\d+ )\s*Killed(?:$|\s\s)"),
     "host_allocator": re.compile(r"^MemoryError$"),
     "host_kill": re.compile(r"(?:^|[ =|])OUT_OF_ME(?:MORY\b|\+)"),  # The job's state in sacct and seff.
 }

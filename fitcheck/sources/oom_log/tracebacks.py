@@ -16,6 +16,8 @@ _FRAME_STYLES = [
     re.compile(r"^(?:File )?(?P<file>\S+\.py)(?::(?P<line>\d+),)? in (?P<function>[\w.<>]+)\("),  # IPython
     re.compile(r"^(?P<file>Cell In ?\[\d+\]), line (?P<line>\d+)(?:, in (?P<function>[\w.]+))?"),
 ]
+_IN_TORCH = re.compile(r"(?:^|/)torch/(?!lib/)", re.I)
+"""An environment may be named torch too. Its packages are below lib/."""
 _MARKED_LINE = re.compile(r"^(?:-*>|❱) *(\d+)[ │]*(.*)")
 EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|Interrupt))(?::|$)")
 
@@ -25,6 +27,10 @@ class Frame(NamedTuple):
     line: str
     function: str
     code: str = ""
+
+    @property
+    def in_torch(self) -> bool:
+        return _IN_TORCH.search(self.file) is not None
 
     @property
     def place(self) -> str:
