@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.advice import show_advice
+from fitcheck.report.advice import show_changes
 from fitcheck.report.text import mib, notes, printable, table, warnings
 from fitcheck.spec.diagnosis import Cause, Diagnosis, Stage
-from fitcheck.spec.estimate import Verdict
 
 _CAUSES: dict[Cause, str] = {
     "too_big": "THE JOB IS TOO BIG",
@@ -64,9 +63,8 @@ def _sections(result: Diagnosis) -> Iterator[RenderableType]:
         heading = "tensors of the requested size" if result.messages else "held by"
         yield ""
         yield table([heading, ">MiB"], [(share.label, mib(share.mib)) for share in result.tensors])
-    if result.estimate and result.advice:
-        # The run failed, so the changes are shown whatever the trace's verdict is.
-        yield show_advice(result.estimate.model_copy(update={"verdict": Verdict.OOM}), result.advice)
+    if result.advice:
+        yield show_changes(result.advice)
 
 
 def _title(result: Diagnosis) -> str:

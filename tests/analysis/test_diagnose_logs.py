@@ -86,6 +86,12 @@ def test_other_styles_of_traceback(frames):
     assert (result.stage, result.failed_at) == ("loss", "model.py:80 forward")
 
 
+def test_a_line_that_goes_backward_may_fail_before_that():
+    line = 'File "train.py", line 3, in step\n    model(x).sum().backward()\n'
+    assert fitcheck.diagnose(line + FULL).stage == "backward"
+    assert fitcheck.diagnose(line + 'File "model.py", line 9, in forward\n' + FULL).stage == "forward"
+
+
 def test_the_traceback_of_another_error_is_not_this_ones():
     assert fitcheck.diagnose(crash(LOSS, "KeyError: 'x'") + FULL).stage is None
 
@@ -271,5 +277,5 @@ def test_a_recipe_gets_traced_advice_as_its_own_lines(cli, tmp_path):
     (tmp_path / "a.yaml").write_text(recipe + "micro_batch_size: 2\nbf16: true\ngradient_checkpointing: true\n")
     (tmp_path / "log").write_text(crash(LOSS, message("2.2", "500M 1.70G 1.20G 20M 10M")))
     words = cli("diagnose", tmp_path / "log", "--recipe", tmp_path / "a.yaml").words
-    assert "smaller batch" in words
+    assert "micro_batch_size: 1" in words
     assert "checkpointing" not in words

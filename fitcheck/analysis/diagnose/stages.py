@@ -17,7 +17,8 @@ _BY_ANY_FRAME: dict[Stage, str] = {
     "save": r":(save_model|_save_checkpoint|save_checkpoint|save_pretrained|save_state|get_state_dict|state_dict"
     r"|save_fsdp_\w+|save_16bit_model):",
     "upcast": r":prepare_model_for_kbit_training:",
-    "optimizer": r"(torch|bitsandbytes|torchao)/optim/|:(_setup_for_real_optimizer|initialize_optimizer_states):"
+    "optimizer": r"(torch|bitsandbytes|torchao)/optim/|accelerate/optimizer\.py:step:"
+    r"|:(_setup_for_real_optimizer|initialize_optimizer_states):"
     r"|deepspeed/runtime/.*:(step|_take_model_step|_configure_optimizer):"
     r"|:(.*\W)?(optim|opt|optimizer|scaler)\.step\(",
     "load": r":(from_pretrained|_load_pretrained_model|caching_allocator_warmup|dispatch_model|prepare_model"
@@ -44,8 +45,10 @@ def stage_of(frames: list[Frame]) -> Stage | None:
     closures = [at for at, frame in enumerate(frames) if "closure" in frame.function]
     frames = frames[closures[-1] :] if closures else frames
     lines = [f"{frame.file}:{frame.function}:{frame.code}" for frame in frames]
+    # One line of code may both call the model and go backward, so code counts only where no frame lies below it.
+    calls = [f"{frame.file}:{frame.function}:" for frame in frames] + lines[-1:]
     for stage, pattern in _BY_ANY_FRAME.items():
-        if any(re.search(pattern, line) for line in lines):
+        if any(re.search(pattern, call) for call in calls):
             return stage
     last = _last_outside_torch(frames)
     for stage, pattern in _BY_LAST_FRAME.items():

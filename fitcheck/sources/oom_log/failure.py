@@ -1,10 +1,11 @@
 """Chooses, of all the messages in a log, the one that ended the run."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import BinaryIO
 
 from fitcheck.sources.oom_log.lines import Line, read_excerpt
-from fitcheck.sources.oom_log.progress import Progress, find_progress, last_step
+from fitcheck.sources.oom_log.progress import Progress, advances, find_progress, last_step
 from fitcheck.sources.oom_log.settings import Saver, savers_in_use
 from fitcheck.sources.oom_log.signs import Sign, find_signs
 from fitcheck.sources.oom_log.tracebacks import EXCEPTION, Frame, frames_above
@@ -21,6 +22,8 @@ _PRECEDENCE: list[set[FailureKind]] = [
     {"sigkill"},
     {"allocator_warning"},
 ]
+_MOST_ECHOES = 16
+"""Two for each rank of a machine."""
 _NOT_SURVIVABLE = {"host_kill", "sigkill"}
 _LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError")
 """A launcher raises these because its child failed."""
@@ -67,22 +70,14 @@ def read_failure(stream: BinaryIO, name: str) -> Failure:
         earlier_survived=any(other.kind != "allocator_warning" for other in signs[: -len(final)]),
     )
     if sign.kind not in _NOT_SURVIVABLE:
-        _read_what_followed(failure, lines, final[-1], _advances(progress, final[-1].line))
+        _read_what_followed(failure, lines, final[-1], advances(progress, final[-1].line, len(lines)))
     return failure
-
-
-def _advances(progress: list[Progress], after: int) -> list[Progress]:
-    """Progress past a line. A bar that closes prints its last step again, which is none."""
-    reached = last_step(progress, after) or 0
-    later = [mark for mark in progress if mark.line > after or (mark.line == after and mark.kind == "retry")]
-    return [mark for mark in later if mark.step is None or mark.step not in (0, reached)]
 
 
 def _since_last_progress(signs: list[Sign], progress: list[Progress]) -> list[Sign]:
     """The last messages, with no progress between them."""
     for index in range(len(signs) - 1, 0, -1):
-        earlier, later = signs[index - 1].line, signs[index].line
-        if earlier < later and any(mark.line < later for mark in _advances(progress, earlier)):
+        if advances(progress, signs[index - 1].line, signs[index].line):
             return signs[index:]
     return signs
 
@@ -95,7 +90,7 @@ def _cause_among(final: list[Sign], lines: list[Line]) -> Sign:
     if chosen.kind == "torch" and not frames_above(lines, chosen.line):
         # A launcher or a logger may repeat the message without its traceback, or cut short.
         same = (sign for sign in reversed(final) if sign.kind == "torch" and _same_request(sign, chosen))
-        return next((sign for sign in same if frames_above(lines, sign.line)), chosen)
+        return next((sign for sign in islice(same, _MOST_ECHOES) if frames_above(lines, sign.line)), chosen)
     return chosen
 
 

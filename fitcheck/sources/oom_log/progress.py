@@ -1,6 +1,8 @@
 """The lines of a log that show a run going on."""
 
 import re
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from fitcheck.sources.oom_log.lines import Line
@@ -18,6 +20,7 @@ _RETRY = re.compile(
 _FINISH = re.compile(
     r"train_runtime|training (?:is )?(?:completed?|finished)|application startup complete|\.fit. stopped", re.I
 )
+_LINE = attrgetter("line")
 
 
 class Progress(NamedTuple):
@@ -58,9 +61,19 @@ def find_progress(lines: list[Line]) -> list[Progress]:
 
 def last_step(progress: list[Progress], line: int) -> int | None:
     """The last step up to this line, unless a bar has finished or a retry has begun since."""
-    for mark in reversed(progress):
-        if mark.line > line:
-            continue
+    for index in reversed(range(bisect_right(progress, line, key=_LINE))):
+        mark = progress[index]
         if mark.step is not None or mark.kind == "bar" or (mark.kind == "retry" and mark.line < line):
             return mark.step
     return None
+
+
+def advances(progress: list[Progress], start: int, end: int) -> list[Progress]:
+    """Progress after the message on line `start`, up to line `end`."""
+    between = progress[bisect_left(progress, start, key=_LINE) : bisect_right(progress, end, key=_LINE)]
+    # A step on a message's own line is the one that failed, and a bar that closes prints its last step again.
+    later = [mark for mark in between if mark.kind == "retry" or mark.line > start]
+    if not later:
+        return []
+    reached = last_step(progress, start) or 0
+    return [mark for mark in later if mark.step not in (0, reached) and (mark.kind != "retry" or mark.line < end)]
