@@ -108,9 +108,9 @@ def test_refusals(text, cause, cli, tmp_path):
 
 
 def test_the_job_names_the_tensor(tmp_path):
-    """4 × 1024 × 128,000 logits in fp32 are 2,000 MiB."""
+    """4 × 1024 × 128,000 logits in fp32 are 2,000 MiB. Another process holds the card, so no advice is traced."""
     model = tiny.saved(tmp_path, vocab_size=128_000)
-    result = fitcheck.diagnose(message("2.2", "1.95G 7.79G 6.9G 600M 40M"), model, batch_size=4, seq_len=1024)
+    result = fitcheck.diagnose(message("2.2", "1.95G 7.79G 1.9G 600M 40M"), model, batch_size=4, seq_len=1024)
     assert {it.label for it in result.tensors} == {"logits, 4×1024×128000 fp32"}
 
 
