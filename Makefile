@@ -22,7 +22,7 @@ $(CUDA_READY): pyproject.toml constraints.txt constraints-cuda.txt
 	touch $@
 
 demo: $(READY)  ## Create .venv and estimate a real model
-	$(BIN)/fitcheck estimate meta-llama/Llama-3.1-8B --qlora --gpu 4090 --no-advise
+	$(BIN)/fitcheck estimate meta-llama/Llama-3.1-8B --like trl --qlora --batch-size 2 --seq-len 2048 --gpu 4090 --no-advise
 
 test: $(READY)  ## Run the tests; they need no GPU and no network
 	$(BIN)/pytest --numprocesses 2 --quiet
@@ -37,8 +37,9 @@ lint: $(READY)  ## Run ruff, mypy, the import rules and the C compiler's warning
 	$(BIN)/lint-imports
 	$(CC) -std=gnu11 -Wall -Wextra -Wno-unused-parameter -Werror -fsyntax-only fitcheck/nullgpu/runtime/*.c fitcheck/running/*.c
 
-validate-gpu: $(READY)  ## Measure a matrix of jobs on this machine's GPU, into runs/, and compare
-	$(BIN)/python scripts/validate_gpu.py runs
+# It installs nothing, so it needs no network: it takes the first of these Pythons that is there.
+validate-gpu:  ## Hold estimate and the null GPU to this machine's GPU, with run files in runs/
+	$(firstword $(wildcard $(CUDA_BIN)/python $(BIN)/python) $(PYTHON)) scripts/validate_gpu.py runs
 
 speed: $(READY)  ## Time fitcheck beside fitcheck-llm, MemTracker and the bare imports
 	test -x build/peer/bin/python || ($(PYTHON) -m venv build/peer && build/peer/bin/pip install --quiet fitcheck-llm)
