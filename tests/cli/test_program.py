@@ -81,3 +81,9 @@ def test_ctrl_c(tmp_path):
     with subprocess.Popen(command, stderr=subprocess.PIPE, **listen) as child, (tmp_path / "log").open("w"):
         child.send_signal(signal.SIGINT)  # It has opened the pipe, so it is at work.
         assert (child.wait(60), child.stderr.read().strip()) == (130, b"")
+
+
+@pytest.mark.parametrize("command", ["", "estimate", "run"])
+def test_help_gives_no_type_for_a_switch(command, cli):
+    shown = cli(command, "--help").out
+    assert ("--help" in shown, "bool" in shown) == (True, False)
