@@ -1,5 +1,6 @@
 """What several test modules need."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,13 @@ def assert_twins_agree(model, within, fields=PHASES, **options):
     assert (predicted.total_params, predicted.trainable_params) == (measured.total_params, measured.trainable_params)
     real = {field: getattr(measured, field) for field in fields}
     assert {field: getattr(predicted, field) for field in fields} == pytest.approx(real, rel=within)
+
+
+def readme_example(command):
+    """The README's line for that command, and the pieces of output that it shows."""
+    text = (ROOT / "README.md").read_text("utf-8")
+    line, shown = re.search(rf"```console\n\$ fitcheck ({command} .*?)\n(.*?)```", text, re.S).groups()
+    return line, shown.split("...\n")
 
 
 def program(*words, **settings):

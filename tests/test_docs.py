@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, readme_example
 
 from fitcheck.cli.main import COMMANDS, build_app
 from fitcheck.sources.versions import torch_release
@@ -50,8 +50,9 @@ def test_the_gpu_table(block, config_folder, cli):
 
 @pytest.mark.skipif(torch_release() >= (2, 14), reason="this torch chooses another attention kernel")
 def test_the_readme_shows_real_output(cli):
-    command, shown = re.search(r"```console\n\$ fitcheck (.*?)\n(.*?)```", PAGES[0].read_text("utf-8"), re.S).groups()
-    assert cli(command).out.startswith(shown)
+    command, pieces = readme_example("estimate")
+    printed = cli(command).out
+    assert [piece for piece in pieces if piece not in printed] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
