@@ -168,7 +168,7 @@ def compare(recipe: Recipe, real: dict[str, Any], work: Path) -> str:
     if "vram_mib" in real:
         cells += [
             f"{real['vram_mib']:,}",
-            "runs out" if real["verdict"] == "oom" or "memory" in real["ended"] else "runs",
+            "runs out" if real["ended"] == "out of memory" else "runs",
         ]
     else:
         cells += ["", "not tried"]
