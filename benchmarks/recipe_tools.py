@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
         if self.tool == "TRL":
             return ["python", "-m", f"trl.scripts.{self.method}", "--config", "recipe.yaml"]
         if self.tool == "Axolotl":
-            return ["axolotl", "train", "recipe.yaml", "--launcher", "python"]
+            return ["axolotl", "train", "recipe.yaml", "--launcher", "torchrun" if self.cards > 1 else "python"]
         return ["llamafactory-cli", "train", "recipe.yaml"]
 
     def write(self, work: Path) -> None:

@@ -9,7 +9,7 @@ TRL:
     packing: {model_name_or_path: smol, dtype: bfloat16, use_peft: true, packing: true, per_device_train_batch_size: 4, gradient_checkpointing: false}
     dpo lora: {method: dpo, model_name_or_path: qwen3, dtype: bfloat16, use_peft: true, dataset_name: pairs, dataset_text_field: null}
     fp8 checkpoint: {model_name_or_path: qwen3-fp8, dtype: bfloat16, use_peft: true}
-    moe all-linear: {model_name_or_path: qwen3-moe, dtype: bfloat16, use_peft: true, lora_target_modules: all-linear}
+    moe all-linear: {model_name_or_path: qwen3-moe, dtype: bfloat16, use_peft: true, lora_target_modules: all-linear, lora_dropout: 0}
     fsdp: {cards: 4, model_name_or_path: smol, dtype: bfloat16, fsdp: full_shard auto_wrap}
     liger: {model_name_or_path: qwen3, dtype: bfloat16, use_peft: true, use_liger_kernel: true}
     dpo full: {method: dpo, model_name_or_path: smol, dtype: bfloat16, dataset_name: pairs, dataset_text_field: null}

@@ -93,7 +93,7 @@ class Job(KernelSwitches):
         "peft", WEIGHTS, "What is upcast around quantized weights. Default: peft, but none under sft and dpo."
     )
     upcast: Literal["none", "embeddings", "embeddings-while-loading", "layers"] = option(
-        "none", WEIGHTS, "What Axolotl turns to fp32 in a 16-bit model that is not quantized."
+        "none", WEIGHTS, "What a tool turns to fp32 in a 16-bit model that is not quantized."
     )
     dequantize: bool = option(False, WEIGHTS, "Unpack an already quantized checkpoint while loading.")
     task: Task = option("auto", WEIGHTS, "The model's head and inputs; auto reads the config.")

@@ -51,7 +51,7 @@ def test_words_are_those_that_bash_makes(name, tmp_path):
     ("script", "expected"),
     [
         ("llamafactory-cli train lf.yaml cutoff_len=96 bf16=false", {"seq_len": 96, "autocast": "off"}),
-        ("CUDA_VISIBLE_DEVICES=0,1,2 llamafactory-cli train lf.yaml", {"num_gpus": 3}),
+        ("cd $(dirname $0)\nCUDA_VISIBLE_DEVICES=0,1,2 llamafactory-cli train lf.yaml", {"num_gpus": 3}),
         (
             "export CUDA_VISIBLE_DEVICES=4,5\naxolotl train ax.yaml --micro-batch-size 3",
             {"num_gpus": 2, "batch_size": 3},
@@ -99,12 +99,14 @@ def test_a_launch_line_as_the_tool_reads_it(script, expected):
         ("f() { f; }; f", "nested too deeply"),
         ("a=xx\n" + "a=$a$a\n" * 40, "limit"),
         ("pip install trl", "no training job"),
+        ("sed -i s/512/8192/ ax.yaml\naxolotl train ax.yaml", "changes ax.yaml"),
+        ("echo 'sequence_len: 8192' >> ax.yaml\naxolotl train ax.yaml", "changes ax.yaml"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_script_that_is_not_understood_gives_no_job(script, cause):
     with pytest.raises(FitcheckError, match=cause):
-        read({"a.sh": script})
+        read({"ax.yaml": AXOLOTL, "a.sh": script}, ["a.sh"])
 
 
 def test_a_variable_that_may_hold_flags_is_named():

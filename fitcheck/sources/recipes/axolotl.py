@@ -76,17 +76,14 @@ def read(keys: Keys) -> None:
 
 
 def derive(keys: Keys, options: dict[str, Any]) -> None:
-    """Axolotl upcasts embeddings and norms while it loads, and puts them back for all but this kind of job."""
-    if (
-        options.get("parallel", "ddp") != "ddp"
-        or options.keys() & {"upcast", "quant"}
-        or options["precision"] == "fp32"
-    ):
+    """Axolotl upcasts embeddings and norms while it loads. They stay so where all weights train with plain kernels."""
+    is_sharded = options.get("parallel", "ddp") != "ddp"
+    is_quantized = options.get("qlora") or options.get("quant", "none") != "none"
+    if is_sharded or is_quantized or "upcast" in options or options.get("precision") == "fp32":
         return
-    puts_back = (
-        not options.get("no_lora") or options["attn_impl"] == "flash_attention_2" or options.get("loss") == "cce"
-    )
-    keys.set("upcast", "embeddings-while-loading" if puts_back else "embeddings")
+    needs_16_bits = keys.reading.options["attn_impl"] == "flash_attention_2" or options.get("loss") == "cce"
+    stays = options.get("no_lora") and not needs_16_bits
+    keys.set("upcast", "embeddings" if stays else "embeddings-while-loading")
 
 
 def _batches(keys: Keys, preference: bool) -> None:

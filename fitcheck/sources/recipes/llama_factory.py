@@ -90,6 +90,10 @@ def _weights(keys: Keys, method: str) -> None:
     """The checkpoint is loaded in its own dtype. What is trained is upcast to fp32, unless pure_bf16 is set."""
     common.mixed_precision(keys)
     common.unpack_checkpoint(keys)
+    if keys.model.quantization.get("quant_method") == "fp8":
+        keys.set("upcast", "layers")
+        warning = "LLaMA-Factory unpacks FP8 weights to the dtype of their scales. That is taken to be fp32."
+        keys.doubt("weight_scale_inv", reach.HALF_THE_WEIGHTS, warning)
     upcasts = not keys.flag("pure_bf16") and method == "full"
     keys.set("precision", "fp32" if upcasts else common.stored_dtype(keys.model))
     if not keys.flag("freeze_vision_tower", default=True):

@@ -15,6 +15,8 @@ from fitcheck.sources.recipes.references import named_source, text_source
 from fitcheck.sources.recipes.source import Source, Tool
 from fitcheck.spec.errors import FitcheckError, Unsupported, did_you_mean
 
+LIKE = "--like "
+"""Starts the name of a recipe that holds only a tool's defaults."""
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _LAUNCH_LINE = re.compile(
     r"^[^#\n:]*\b(python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|lmf|tune|swift|vllm)\s", re.M
@@ -45,7 +47,7 @@ def like_source(name: object) -> Source:
         near = did_you_mean(spelling, _LIKE) or f" Choose from {', '.join(_LIKE)}."
         raise FitcheckError(f"--like knows no tool named {str(name)[:60]!r}.{near}")
     tool, values = _LIKE[spelling]
-    return Source(f"--like {spelling}", values, tool)
+    return Source(LIKE + spelling, values, tool)
 
 
 def open_recipe(recipe: object) -> list[Source]:

@@ -19,7 +19,7 @@ from fitcheck.sources.recipes import (
     trainer,
 )
 from fitcheck.sources.recipes.keys import DEFAULT, Keys, is_null
-from fitcheck.sources.recipes.reader import deepspeed_source, like_source, open_recipe
+from fitcheck.sources.recipes.reader import LIKE, deepspeed_source, like_source, open_recipe
 from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
@@ -114,6 +114,8 @@ class Recipe:
             job = Job.of(**options)
         except FitcheckError as error:
             raise FitcheckError(f"with {readings[0].path}: {error}") from None
+        for reading in readings:
+            _credit_the_file_alone(reading, explicit)
         shown = [
             reading for reading in readings if reading.options or reading.warnings or reading.tool != Tool.LAUNCHER
         ]
@@ -139,6 +141,14 @@ class Recipe:
         return edited
 
 
+def _credit_the_file_alone(reading: RecipeReading, explicit: Options) -> None:
+    """The explicit options were written into the recipe, but do not come from it. All of --like's are defaults."""
+    overridden = _spelled_out(explicit).keys()
+    reading.options = {name: value for name, value in reading.options.items() if name not in overridden}
+    is_like = reading.path.startswith(LIKE)
+    reading.sources = {name: DEFAULT if is_like else reading.sources[name] for name in reading.options}
+
+
 def _reader(source: Source) -> Reader:
     return _READERS[source.tool or Tool.TRAINER]
 
@@ -147,7 +157,7 @@ def _model_name(source: Source) -> str | None:
     if source.tool is Tool.TORCHTUNE:
         return torchtune.model_name(source)
     names = (source.values.get(key) for key in _reader(source).model_keys)
-    return next((str(name) for name in names if not is_null(name)), None)
+    return next((str(name) for name in names if not is_null(name) and name is not True), None)
 
 
 def _applied(source: Source, edit: edits.Edit) -> Source:
@@ -183,7 +193,9 @@ def _merged(readings: list[RecipeReading], explicit: Options) -> Options:
     if spelled.get("quant") in ("none", "int8"):
         displaced.add("double_quant")
     if spelled.get("parallel", options.get("parallel")) != options.get("parallel"):
-        displaced |= {"offload", "sharding"}
+        displaced |= {"offload", "sharding", "ram_efficient_loading"}
+    if spelled.get("packing") is False:
+        displaced.add("flatten")
     if spelled.get("no_lora") is False:
         displaced |= {"no_lora", "master_weights"}
     return {name: value for name, value in options.items() if name not in displaced} | explicit

@@ -45,8 +45,9 @@ _STOCK_ACCELERATE: dict[str, dict[str, Any]] = {
 
 
 def search_folders(path: Path, start: Path = Path()) -> tuple[Path, ...]:
-    """Tools are started from the working folder, or from one above the recipe."""
-    return tuple(folder / start for folder in (Path(), *path.resolve().parents))
+    """Tools are started from the working folder, or from one above the recipe. `start` is where `cd` leads."""
+    folders = (Path(), *path.resolve().parents)
+    return tuple(dict.fromkeys([*(folder / start for folder in folders), *folders]))
 
 
 def text_source(text: str, path: Path, parent: Source) -> Source:

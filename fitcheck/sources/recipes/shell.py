@@ -17,6 +17,7 @@ from fitcheck.spec.errors import FitcheckError
 
 _MOST_COMMANDS = 10_000
 _SHELLS = ("bash", "sh", "zsh")
+_EDITORS = ("sed", "perl", "yq")
 _WRAPPERS = (
     *("nohup", "env", "time", "exec", "nice", "setsid", "stdbuf", "timeout", "sudo", "taskset", "numactl"),
     *("srun", "uv", "uvx", "poetry", "pixi", "conda", "mamba", "micromamba", "docker", "singularity", "apptainer"),
@@ -44,6 +45,8 @@ class Script:
     commands: list[Command] = field(default_factory=list)
     written: dict[str, str] = field(default_factory=dict)
     """The text of each file that a here-document writes, by its path."""
+    changed: set[str] = field(default_factory=set)
+    """The names of files that it changes in any other way."""
     unset: list[str] = field(default_factory=list)
     """Variables that stand for whole words of a command, and have no value."""
 
@@ -167,9 +170,11 @@ class _Reader:
             return
         if body.type != "command":
             self.run(body)
-        elif document:
+        elif document and not any(text_of(redirect).startswith(">>") for redirect in redirects):
             self.here_document(body, document, [target[0] for target in targets if target])
-        else:  # The parser gives the words that follow a redirection to the redirection.
+        else:
+            self.script.changed |= {Path(name).name for target in targets for name in self.variables.words(target[:1])}
+            # The parser gives the words that follow a redirection to the redirection.
             self.command(body, [word for target in targets for word in target[1:]])
 
     def here_document(self, command: Node, document: Node, targets: list[Node]) -> None:
@@ -216,6 +221,8 @@ class _Reader:
                 self.run(self.functions[program])
         elif program == "cd" and operands:
             self.folder /= operands[0]
+        elif program in _EDITORS and any(re.match(r"-\w*i|--in-?place", word) for word in arguments):
+            self.script.changed |= {Path(name).name for name in operands}
         elif program == "eval":
             self.run_text(" ".join(arguments))
         elif program in _SHELLS and operands and any(re.fullmatch(r"-\w*c", word) for word in arguments):

@@ -70,6 +70,7 @@ TRL = TRAINING_ARGUMENTS.extended(
         (reach.LESS_REFERENCE, "precompute_ref_log_probs reference_free"),
         (reach.LESS_IN_LAYERS, "model_init_kwargs.use_kernels"),
         (reach.OTHER_WEIGHT, "model_init_kwargs.quantization_config model_init_kwargs.device_map"),
+        (reach.OTHER_WEIGHT, "q_lora qlora bits=16 use_4bit use_4bit_quantization use_8bit_quantization quantization"),
     ],
 )
 
