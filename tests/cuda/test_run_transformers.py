@@ -1,13 +1,15 @@
 """`fitcheck run` on scripts that use transformers: hollow checkpoints, Trainer and generation."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import hub_mock
 import pytest
 import tiny
-from commands import run_script, said, script
+from commands import BIN, run_script, said, script
+from support import ROOT, readme_example
 from twin import predicted
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -109,3 +111,11 @@ assert torch.cuda.memory_allocated() - loaded < 16 * 2**20  # cuBLAS's workspace
     assert short.predicted.peak_allocated_mib == pytest.approx(whole.predicted.peak_allocated_mib, rel=0.01)
     assert (said(short, "Of 300 generated tokens"), said(whole, "Of 300 generated tokens")) == (True, False)
     assert said(short, "never ends early")
+
+
+def test_the_readme_shows_real_output(cli, folder, monkeypatch):
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    command, pieces = readme_example("run")
+    printed = cli(command).out
+    assert [piece for piece in pieces if piece not in printed] == []
