@@ -57,11 +57,11 @@ def takes(argument: str, model: type[Options]) -> Callable[[Callable[..., int]],
             typed = {name: value for name in model.model_fields if (value := values.pop(name)) is not None}
             return command(**values, **{argument: typed})
 
-        own = [it for name, it in inspect.signature(command).parameters.items() if name != argument]
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != argument]
         fields = sorted(model.model_fields.items(), key=lambda item: _place_in_help(item[1]))
         added = [_parameter(name, field) for name, field in fields]
         run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        run.__annotations__ = {it.name: it.annotation for it in (*own, *added)}
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return run
 
     return decorate

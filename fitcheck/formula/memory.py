@@ -33,7 +33,7 @@ class Moment(NamedTuple):
 
     @property
     def nbytes(self) -> float:
-        return sum(it.nbytes for it in self.parts)
+        return sum(term.nbytes for term in self.parts)
 
 
 class ClosedForm(NamedTuple):
@@ -55,10 +55,12 @@ class ClosedForm(NamedTuple):
 
     @property
     def loaded_bytes(self) -> float:
-        return sum(it.nbytes for it in self.resident if it.kind in ("weight", "lora"))
+        return sum(term.nbytes for term in self.resident if term.kind in ("weight", "lora"))
 
     def phase_peak(self, phase: str) -> float:
-        return sum(it.nbytes for it in self.resident) + max(it.nbytes for it in self.moments if it.phase == phase)
+        return sum(term.nbytes for term in self.resident) + max(
+            moment.nbytes for moment in self.moments if moment.phase == phase
+        )
 
     def at_peak(self, kind: str, place: str | None = None) -> float:
         return sum(

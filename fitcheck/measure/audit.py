@@ -64,9 +64,11 @@ def weight_breakdown(model: nn.Module) -> dict[str, float]:
     """In MiB, under the names of the older run files. Adapters count as fp32, as they do there."""
     sizes: Counter[str] = Counter(dict.fromkeys(("nf4_packed", "quant_scales", "unquantized_fp32", "other"), 0))
     for parameter in model.parameters():
-        packed, wide = quantization.is_packed(parameter), parameter.dtype == torch.float32
-        sizes["nf4_packed" if packed else "unquantized_fp32" if wide else "other"] += _own_part(parameter).nbytes
-    scales = {id(it): it.nbytes for module in model.modules() for it in anatomy.quantization_scales(module)}
+        name = "unquantized_fp32" if parameter.dtype == torch.float32 else "other"
+        if quantization.is_packed(parameter):
+            name = "nf4_packed"
+        sizes[name] += _own_part(parameter).nbytes
+    scales = {id(scale): scale.nbytes for module in model.modules() for scale in anatomy.quantization_scales(module)}
     sizes["quant_scales"] = sum(scales.values())
     return {name: nbytes / MIB for name, nbytes in sizes.items()}
 

@@ -92,8 +92,10 @@ class RealMachine:
         if self.by_phase or label == "loaded":
             self.readings[self.phase].append(self.probe.read())
         if self.by_phase and label == "optimizer" and self._model:
-            gradients = [anatomy.local(it.grad) for it in self._model.parameters() if it.grad is not None]
-            self.gradients = sum(it.nbytes for it in gradients), {it.dtype for it in gradients}
+            gradients = [
+                anatomy.local(parameter.grad) for parameter in self._model.parameters() if parameter.grad is not None
+            ]
+            self.gradients = sum(gradient.nbytes for gradient in gradients), {gradient.dtype for gradient in gradients}
         self.phase = label
 
     def empty_cache(self) -> None:

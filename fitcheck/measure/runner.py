@@ -84,8 +84,8 @@ def _run(
         for _ in range(settings.warmup_steps):
             workload.step()
     _let_collectives_go(probe)
-    state = [it for it in workload.updater.state() if it.ndim] if isinstance(workload, Workload) else []
-    audit.audit(workload.base, workload.blueprint, observer, {it.dtype for it in state})
+    state = [tensor for tensor in workload.updater.state() if tensor.ndim] if isinstance(workload, Workload) else []
+    audit.audit(workload.base, workload.blueprint, observer, {tensor.dtype for tensor in state})
 
     probe.read()
     start = time.perf_counter()
@@ -100,11 +100,11 @@ def _run(
 
     context, (gradient_bytes, gradient_dtypes) = probe.context_bytes(), machine.gradients
     masters = [master for _, master in workload.updater.masters] if isinstance(workload, Workload) else []
-    not_offloaded = [it for it in state if it.device.type == probe.device.type]
-    state_bytes, master_bytes = (sum(it.nbytes for it in tensors) for tensors in (not_offloaded, masters))
+    not_offloaded = [tensor for tensor in state if tensor.device.type == probe.device.type]
+    state_bytes, master_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (not_offloaded, masters))
     whole_step = job.grad_accum <= MOST_BATCHES_RUN and not job.eval_batch_size
     found |= {
-        f"peak_{phase}_mib": max(it.peak_allocated for it in machine.readings[phase]) / MIB
+        f"peak_{phase}_mib": max(reading.peak_allocated for reading in machine.readings[phase]) / MIB
         for phase in STEP_PHASES
         if machine.readings[phase]
     }
@@ -116,9 +116,9 @@ def _run(
         if timed.peak_reserved is None or context is None
         else (timed.peak_reserved + context) / MIB,
         "optimizer_state_mib": state_bytes / MIB,
-        "optimizer_state_dtype": audit.dtype_names(it.dtype for it in state),
+        "optimizer_state_dtype": audit.dtype_names(tensor.dtype for tensor in state),
         "master_weight_mib": master_bytes / MIB,
-        "master_weight_dtype": audit.dtype_names(it.dtype for it in masters),
+        "master_weight_dtype": audit.dtype_names(tensor.dtype for tensor in masters),
         "gradient_mib": gradient_bytes / MIB,
         "gradient_dtype": audit.dtype_names(gradient_dtypes),
         "activation_mib": (timed.peak_allocated - loaded - state_bytes - master_bytes - gradient_bytes) / MIB,
@@ -137,7 +137,7 @@ def _let_collectives_go(probe: Probe) -> None:
 
 def _held_bytes(tensors: list[torch.Tensor]) -> int:
     """A window's cache is a view that holds on to all of a longer tensor."""
-    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in tensors}.values())
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
 def _mib(nbytes: int | None) -> float | None:

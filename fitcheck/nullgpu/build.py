@@ -17,6 +17,7 @@ from . import entry_points
 
 DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 OLDEST_TORCH = (2, 9)
+"""The oldest release whose calls of CUDA the runtime is tested against."""
 _SOURCES = Path(__file__).with_name("runtime")
 _WAY_TO_CUDA = "Install torch's CUDA build there (on Linux, plain `pip install torch` is one); it needs no GPU."
 

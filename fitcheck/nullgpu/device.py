@@ -23,6 +23,7 @@ _NEEDS_CUSOLVER = (
     "_linalg_slogdet",
 )
 _SMALLEST_NAMED_BYTES = 1 << 20
+"""A smaller tensor is never among a report's largest, so its shape is not noted."""
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }

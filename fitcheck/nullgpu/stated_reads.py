@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 _MOST_LINES = 3
+"""As many as fit in one sentence of the report."""
 
 
 class Read(NamedTuple):

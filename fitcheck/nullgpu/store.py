@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 _PATIENCE = timedelta(seconds=10)
 _NCCL_ID_BYTES = 128
+"""The size of NCCL's ncclUniqueId."""
 
 
 def store_for(rank: int) -> Any:

@@ -50,14 +50,13 @@ CASES: dict[str, Callable[[int], Case]] = {
 
 def run_bench(settings: BenchSettings, probe: Probe) -> Benchmark:
     device, gpu = probe.device, probe.gpu()
-    widths = (1024, 2048, 4096) if gpu else (256, 512, 1024)
-    usual = (
-        "fp32,fp16" + ",bf16" * (gpu.half == "bf16")
-        if gpu
-        else "fp32,bf16"
-        if torch.cpu._is_avx512_bf16_supported()
-        else "fp32"
-    )
+    widths: tuple[int, ...] = (1024, 2048, 4096) if gpu else (256, 512, 1024)
+    if settings.quick:
+        widths = widths[1:2] if gpu else widths[:2]
+    usual = "fp32,fp16" if gpu else "fp32"
+    runs_bf16 = gpu.half == "bf16" if gpu else torch.cpu._is_avx512_bf16_supported()
+    if runs_bf16:
+        usual += ",bf16"
     names, dtypes = (
         _choices("--ops", settings.ops or ",".join(CASES), CASES),
         _choices("--dtypes", settings.dtypes or usual, DTYPES),
@@ -66,7 +65,7 @@ def run_bench(settings: BenchSettings, probe: Probe) -> Benchmark:
     timings = []
     with quiet():
         for name in names:
-            for width in widths[:2] if settings.quick and not gpu else widths[1:2] if settings.quick else widths:
+            for width in widths:
                 timings += [row for dtype in dtypes for row in _time_case(name, CASES[name](width), dtype, clock)]
         rates = _rates(timings, clock)
     if settings.entry:
@@ -115,7 +114,7 @@ def _time_case(name: str, case: Case, dtype: str, clock: _Clock) -> Iterator[Tim
     work = {"forward": forward_flops, "backward": counter.get_total_flops() - forward_flops}
     forward, backward, leaves = _passes(case, dtype, clock.device)
     result = forward()
-    nbytes = sum(it.nbytes for it in leaves) + result.nbytes
+    nbytes = sum(leaf.nbytes for leaf in leaves) + result.nbytes
     yield _row(name, case.size, dtype, "forward", clock(forward), work["forward"], nbytes, case.shapes[0][0])
     yield _row(
         name,
@@ -173,8 +172,11 @@ def _bandwidth_gb_s(clock: _Clock) -> float:
 
 
 def _rates(timings: list[Timing], clock: _Clock) -> Rates | None:
-    matmuls = [it for it in timings if it.op in ("linear", "matmul")]
-    tflops = {dtype: median(it.tflops for it in matmuls if it.dtype == dtype) for dtype in {it.dtype for it in matmuls}}
+    matmuls = [timing for timing in timings if timing.op in ("linear", "matmul")]
+    tflops = {
+        dtype: median(timing.tflops for timing in matmuls if timing.dtype == dtype)
+        for dtype in {timing.dtype for timing in matmuls}
+    }
     if "fp32" not in tflops:
         return None
     return Rates(tflops=tflops, bandwidth_gb_s=_bandwidth_gb_s(clock), launch_us=_launch_seconds(clock) * 1e6)

@@ -96,9 +96,11 @@ def from_module(model: nn.Module, inputs: Any, iteration: Callable[[nn.Module], 
     def hollow_copy() -> nn.Module:
         """The parameters are made anew on the CPU, so that none of the user's is read, or copied on a GPU."""
         fresh = {
-            id(it): nn.Parameter(torch.empty(it.shape, dtype=it.dtype).normal_(0, 0.02), it.requires_grad)
-            for it in model.parameters()
-            if it.is_floating_point()
+            id(parameter): nn.Parameter(
+                torch.empty(parameter.shape, dtype=parameter.dtype).normal_(0, 0.02), parameter.requires_grad
+            )
+            for parameter in model.parameters()
+            if parameter.is_floating_point()
         }
         return copy.deepcopy(model, fresh)
 
@@ -106,7 +108,9 @@ def from_module(model: nn.Module, inputs: Any, iteration: Callable[[nn.Module], 
         rows = torch.arange(batch_size) % given
         found = tree_map_only(
             torch.Tensor,
-            lambda it: it.detach().cpu()[rows] if it.ndim and len(it) == given else it.detach().cpu(),
+            lambda tensor: (
+                tensor.detach().cpu()[rows] if tensor.ndim and len(tensor) == given else tensor.detach().cpu()
+            ),
             inputs,
         )
         return found if isinstance(found, tuple | list) else (found,)
@@ -141,8 +145,10 @@ def showing_the_users_lines(name: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        frames = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(NOT_THE_USERS)]
-        lines = [f"{it.filename}:{it.lineno} in {it.name}: {it.line}" for it in frames[-10:]]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)
+        ]
+        lines = [f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in frames[-10:]]
         if isinstance(error, SyntaxError):
             lines.append(f"{error.filename}:{error.lineno}: {(error.text or '').strip()}")
         failure = (

@@ -21,13 +21,14 @@ from fitcheck.workload.libraries import quiet
 from fitcheck.workload.training import Workload
 
 AGREEMENT = 0.05
+"""Timing has settled once two rounds are this close. It is judgement, and the rounds are bounded below."""
 _MOST_ROUNDS = 10
 
 
 def open_device(name: str) -> Probe:
-    return preflight.open_device(
-        ("cuda" if torch.cuda.is_available() else "cpu") if name.lower() == "auto" else name, []
-    )
+    if name.lower() == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    return preflight.open_device(name, [])
 
 
 def stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:

@@ -30,20 +30,20 @@ def memory_snapshot(tape: Tape, torch_version: Release = USUAL) -> bytes:
     blocks: dict[int, Block] = {}
     segments: list[dict[str, Any]] = []
     for time, event in enumerate(tape.events):
-        it = tape.allocations[max(event, ~event)]
-        if it.stream < 0 or not it.nbytes:
+        allocation = tape.allocations[max(event, ~event)]
+        if allocation.stream < 0 or not allocation.nbytes:
             continue
-        common = {"stream": it.stream, "time_us": time, "frames": _frames(it)}
+        common = {"stream": allocation.stream, "time_us": time, "frames": _frames(allocation)}
         if event < 0:
             block = blocks.pop(~event)
             trace += [
-                common | {"action": action, "addr": block.address, "size": it.nbytes}
+                common | {"action": action, "addr": block.address, "size": allocation.nbytes}
                 for action in ("free_requested", "free_completed")
             ]
             allocator.free(block)
             continue
         before = allocator.reserved
-        block = blocks[event] = allocator.malloc(it.nbytes, it.stream)
+        block = blocks[event] = allocator.malloc(allocation.nbytes, allocation.stream)
         if size := allocator.reserved - before:
             kind = "small" if block.pool.small else "large"
             segments.append(
@@ -51,14 +51,14 @@ def memory_snapshot(tape: Tape, torch_version: Release = USUAL) -> bytes:
                     "device": 0,
                     "address": block.address,
                     "total_size": size,
-                    "stream": it.stream,
+                    "stream": allocation.stream,
                     "segment_type": kind,
                     "segment_pool_id": (0, 0),
                     "frames": [],
                 }
             )
             trace.append(common | {"action": "segment_alloc", "addr": block.address, "size": size})
-        trace.append(common | {"action": "alloc", "addr": block.address, "size": it.nbytes})
+        trace.append(common | {"action": "alloc", "addr": block.address, "size": allocation.nbytes})
     owners = {block.address: tape.allocations[index] for index, block in blocks.items()}
     for segment, first in zip(segments, allocator.segments, strict=True):
         segment["blocks"] = _blocks(first, owners)
@@ -82,12 +82,12 @@ def _blocks(block: Block | None, owners: dict[int, Allocation]) -> list[dict[str
     return found
 
 
-def _frames(it: Allocation) -> list[dict[str, Any]]:
-    file, _, line = it.line.rpartition(":")
+def _frames(allocation: Allocation) -> list[dict[str, Any]]:
+    file, _, line = allocation.line.rpartition(":")
     return [
         {
-            "name": f"{it.module} {it.op} {list(it.shape)} {it.dtype}".strip(),
-            "filename": file or it.kind,
+            "name": f"{allocation.module} {allocation.op} {list(allocation.shape)} {allocation.dtype}".strip(),
+            "filename": file or allocation.kind,
             "line": int(line or 0),
         }
     ]

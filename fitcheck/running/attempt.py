@@ -188,7 +188,7 @@ class _Watch:
             self._read()
         self._read()
         self.found.reports = [
-            Report.model_validate_json(Path(it.path).read_bytes()) for it in self.found.of_kind("report")
+            Report.model_validate_json(Path(event.path).read_bytes()) for event in self.found.of_kind("report")
         ]
 
     def _yet_to_report(self) -> bool:

@@ -29,7 +29,7 @@ def answer(card: list, arguments: list[str]) -> list[str]:
     options = dict(word.partition("=")[::2] for word in arguments)
     cards = [fields_of(card, index) for index in range(card[4])]
     if "--query-gpu" not in options:
-        return [f"GPU {it['index'][0]}: {it['name'][0]} (UUID: {it['uuid'][0]})" for it in cards]
+        return [f"GPU {card['index'][0]}: {card['name'][0]} (UUID: {card['uuid'][0]})" for card in cards]
     wanted, form = options["--query-gpu"].replace(" ", "").split(","), options.get("--format", "")
     lines = [] if "noheader" in form else [", ".join(wanted)]
     for fields in cards[:1] if options.keys() & {"-i", "--id"} else cards:

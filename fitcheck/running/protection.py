@@ -13,6 +13,7 @@ from fitcheck.spec.errors import FitcheckError
 VARIABLE = "FITCHECK_PROTECTION"
 _MEANS = ("overlay", "landlock", "none")
 _MOST_FILES_COPIED = 200_000
+"""A bound on the time before the command starts."""
 _NOT_PROTECTED = {
     "landlock": "This system offers no private overlay. The command runs in a copy of this folder and cannot write "
     "elsewhere, but the files in /dev/shm and the modes of files are not protected.",

@@ -10,6 +10,7 @@ from fitcheck.spec.estimate import Result
 from fitcheck.spec.gpu import Gpu
 
 REFERENCE_SEQ_LEN = 1024
+"""Where a slope is zero. Stored calibrations depend on it."""
 
 
 class KernelFit(Spec):

@@ -10,6 +10,7 @@ from fitcheck.workload import anatomy
 from fitcheck.workload.machine import Machine
 
 _SMALLEST_OFFLOADED_BYTES = 1024
+"""The default of TRL's and torchtune's OffloadActivations."""
 
 
 def enable_checkpointing(model: Any, first_layers: int | None) -> None:

@@ -63,5 +63,8 @@ def tensors_in(value: Any, depth: int = 5) -> list[torch.Tensor]:
         return [value]
     if "Cache" in type(value).__name__ or "Layer" in type(value).__name__:
         value = vars(value)
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for item in items for tensor in tensors_in(item, depth - 1)] if depth else []
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not depth or not isinstance(value, list | tuple):
+        return []
+    return [tensor for item in value for tensor in tensors_in(item, depth - 1)]

@@ -11,6 +11,7 @@ from fitcheck.spec.job import Job
 
 Inputs = dict[str, torch.Tensor]
 _DEFAULT_SIZE = (448, 448)
+"""For a model that takes any size. It is the size that InternVL and the first Qwen-VL fix."""
 
 
 def _side(value: Any) -> int:

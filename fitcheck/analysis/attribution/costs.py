@@ -29,16 +29,16 @@ def costs(tape: Tape, names_of: Names) -> dict[str, Cost]:
         return [found.get(name) or found.setdefault(name, Cost(name=name)) for name in names_of(item)]
 
     for index in sorted(alive):
-        it = tape.allocations[index]
-        for row in rows(it) if it.kind in ("weight", "lora") and it.stream >= 0 else ():
-            row.weight_mib += it.nbytes / MIB
+        allocation = tape.allocations[index]
+        for row in rows(allocation) if allocation.kind in ("weight", "lora") and allocation.stream >= 0 else ():
+            row.weight_mib += allocation.nbytes / MIB
     for index in (event for event in tape.events[start:end] if event >= 0):
-        it = tape.allocations[index]
-        for row in rows(it) if it.kind == "activation" and it.stream >= 0 else ():
+        allocation = tape.allocations[index]
+        for row in rows(allocation) if allocation.kind == "activation" and allocation.stream >= 0 else ():
             if index in alive:
-                row.saved_mib += it.nbytes / MIB
+                row.saved_mib += allocation.nbytes / MIB
             else:
-                row.temporary_mib = max(row.temporary_mib, it.nbytes / MIB)
+                row.temporary_mib = max(row.temporary_mib, allocation.nbytes / MIB)
     for op in tape.ops:
         for row in rows(op):
             row.calls += round(op.calls)
@@ -97,15 +97,22 @@ def by_line(tape: Tape) -> list[Cost]:
 def leaks(tape: Tape) -> list[Leak]:
     """What there is more of after the last step than after the one before."""
     before, after = (
-        Counter(it._replace(kind="") for it in tape.live_at(at))
+        Counter(allocation._replace(kind="") for allocation in tape.live_at(at))
         for at in (tape.positions("step")[-1], len(tape.events))
     )
     grown = [
-        Leak(line=it.line, op=it.op, shape=list(it.shape), count_per_step=count, bytes_per_step=count * it.nbytes)
-        for it, count in (after - before).items()
+        Leak(
+            line=allocation.line,
+            op=allocation.op,
+            shape=list(allocation.shape),
+            count_per_step=count,
+            bytes_per_step=count * allocation.nbytes,
+        )
+        for allocation, count in (after - before).items()
     ]
     return (
         sorted(grown, key=lambda leak: -leak.bytes_per_step)
-        if sum(it.nbytes for it in after.elements()) > sum(it.nbytes for it in before.elements())
+        if sum(allocation.nbytes for allocation in after.elements())
+        > sum(allocation.nbytes for allocation in before.elements())
         else []
     )

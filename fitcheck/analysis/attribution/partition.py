@@ -12,6 +12,7 @@ from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.profiling import CheckpointChoice, Stage, Strategy
 
 _MOST_CONFIRMATIONS = 4
+"""Traces that check a choice, each with a tighter budget. It bounds the time."""
 _CODE = """from functools import partial
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +42,7 @@ def choose_checkpoints(
         for row in zip(names, solvers.modes(tape, names), solvers.modes(everything, names), times, strict=True)
     ]
     total, budget = sum(times) or 1, budget_mib * MIB
-    peaks = [replay(it).peak.peak_allocated for it in (tape, everything)]
+    peaks = [replay(version).peak.peak_allocated for version in (tape, everything)]
     chen, chen_seconds = solvers.chen_peak(blocks)
     strategies = [
         Strategy(name="none", peak_mib=peaks[0] / MIB, recomputed_share=0),
@@ -96,13 +97,15 @@ def split_into_stages(tape: Tape, stages: int, balance: str, seconds: Callable[[
 
     state, saved, working, times = ([0.0] * len(names) for _ in range(4))
     gradients = [0] * len(names)
-    for it in (it for it in tape.live_at(end) if it.stream >= 0):
-        state[owner(it.module)] += it.nbytes * (it.kind not in ("activation", "overhead"))
-        gradients[owner(it.module)] += it.nbytes * (it.kind == "gradient")
+    for allocation in (allocation for allocation in tape.live_at(end) if allocation.stream >= 0):
+        state[owner(allocation.module)] += allocation.nbytes * (allocation.kind not in ("activation", "overhead"))
+        gradients[owner(allocation.module)] += allocation.nbytes * (allocation.kind == "gradient")
     made = set(tape.events[start:backward])
-    for it in (tape.allocations[index] for index in tape.live_indices(backward) if index in made):
-        saved[owner(it.module)] += it.nbytes * (it.kind == "activation" and it.stream >= 0)
-    resident = sum(it.nbytes for it in tape.live_at(backward) if it.stream >= 0) - sum(saved)
+    for allocation in (tape.allocations[index] for index in tape.live_indices(backward) if index in made):
+        saved[owner(allocation.module)] += allocation.nbytes * (
+            allocation.kind == "activation" and allocation.stream >= 0
+        )
+    resident = sum(allocation.nbytes for allocation in tape.live_at(backward) if allocation.stream >= 0) - sum(saved)
     for at, mode in enumerate(solvers.modes(tape, names)):
         working[at] = max(0, mode.peak - resident - saved[at] - sum(gradients[at + 1 :]))
     for op in (op for op in tape.ops if op.phase != "optimizer"):

@@ -49,17 +49,18 @@ def modes(tape: Tape, names: Sequence[str]) -> list[Mode]:
     """What happens between blocks counts towards the one before; so the loss is the last block's."""
     start, backward, end = last_step(tape)
     find, current = block_of(names), 0
-    level = sum(it.nbytes for it in tape.live_at(start) if it.stream >= 0)
+    level = sum(allocation.nbytes for allocation in tape.live_at(start) if allocation.stream >= 0)
     entered: dict[int, int] = {}
     peaks = [0] * len(names)
     for position in range(start, end):
         event = tape.events[position]
-        it = tape.allocations[max(event, ~event)]
-        if event >= 0 and (block := find(it.module)) is not None:
+        allocation = tape.allocations[max(event, ~event)]
+        if event >= 0 and (block := find(allocation.module)) is not None:
             current = block
             if position < backward:
                 entered.setdefault(block, level)
-        level += 0 if it.stream < 0 else it.nbytes if event >= 0 else -it.nbytes
+        if allocation.stream >= 0:
+            level += allocation.nbytes if event >= 0 else -allocation.nbytes
         peaks[current] = max(peaks[current], level if event >= 0 else 0)
     levels = [level] * len(names)
     for at in reversed(range(len(names))):  # A block that allocates nothing begins where the next one does.

@@ -18,7 +18,9 @@ from fitcheck.spec.gpu import Card, Gpu
 from fitcheck.spec.run import Measurement, OutOfMemoryReport, RunFile
 
 _CARDS_IN_A_NODE = 8
+"""As in DGX machines and most rented ones."""
 _FEWEST_STEPS = 1000
+"""What a loop of unknown length is taken to run, at the least. It is judgement."""
 
 
 def run_command(command: list[str], settings: CommandSettings, listener: Listener) -> CommandEstimate:
@@ -91,7 +93,7 @@ class Runner:
     ) -> CommandEstimate:
         gpu, chosen = self._gpu(found.reports[0])
         cards = Judge(gpu, unlimited, _planned_steps(found)).cards(found.reports, fatal if cut_short else None)
-        card, names = cards[0], {it.name: it.predicted.process_mib for it in reversed(cards)}
+        card, names = cards[0], {judged.name: judged.predicted.process_mib for judged in reversed(cards)}
         warnings, assumptions = notes.warnings(found, card, gpu, fatal), notes.assumptions(found, card, gpu)
         if found.ended == "steps" and _is_shell(command[0]):
             warnings.append("It was stopped in its first training. Whatever the script starts after that was not run.")

@@ -55,7 +55,9 @@ class Judge:
             for report in reports
             for card, tape in tapes_of(report, refused if refused in report.failures else None).items()
         ]
-        return sorted(found, key=lambda it: (it.judgement.verdict.severity, it.predicted.process_mib), reverse=True)
+        return sorted(
+            found, key=lambda judged: (judged.judgement.verdict.severity, judged.predicted.process_mib), reverse=True
+        )
 
     def _card(self, name: str, report: Report, card: int, tape: Tape) -> Judged:
         conf, history, capacity = _allocator_settings(report), report.cards[card], self.gpu.capacity_mib * MIB
@@ -88,7 +90,7 @@ class Judge:
         forward = predicted.peak_forward_mib - predicted.after_load_allocated_mib - predicted.optimizer_state_mib
         larger_batch = max(0, (report.unread or 1) - 1) * max(0, forward)
         return (
-            self.planned_steps * sum(it.mib_per_step for it in growth)
+            self.planned_steps * sum(leak.mib_per_step for leak in growth)
             + larger_batch
             + _ADAM_BYTES * report.idle_parameters / MIB
         )
@@ -176,13 +178,13 @@ def _largest_tensors(live: list[Allocation], most: int = 8) -> list[Share]:
     ranked = sorted(Counter(live).items(), key=lambda item: -item[0].nbytes * item[1])[:most]
     return [
         Share(
-            name=_name(it),
-            mib=it.nbytes * count / MIB,
+            name=_name(allocation),
+            mib=allocation.nbytes * count / MIB,
             count=count,
-            shape=list(it.shape) if it.shape else None,
-            dtype=it.dtype or None,
-            line=line_of(it),
-            via=it.module if it.line and it.module else None,
+            shape=list(allocation.shape) if allocation.shape else None,
+            dtype=allocation.dtype or None,
+            line=line_of(allocation),
+            via=allocation.module if allocation.line and allocation.module else None,
         )
-        for it, count in ranked
+        for allocation, count in ranked
     ]

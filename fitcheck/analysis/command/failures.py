@@ -8,6 +8,7 @@ from fitcheck.spec.errors import CommandFailed
 
 _TRACEBACK = "Traceback (most recent call last)"
 _LAST_FRAMES, _LAST_LINES = 2, 12
+"""As much of a crash as leaves the error itself on a small screen."""
 
 
 def fatal_failure(found: Attempt) -> Failure | None:
@@ -48,7 +49,9 @@ def refuse_without_verdict(found: Attempt, settings: CommandSettings) -> None:
 def has_crashed(found: Attempt) -> bool:
     """A shell can hide the failure of the process that used the card, as `python train.py | tee log` does."""
     started = {event.pid for event in found.of_kind("started")}
-    return bool(found.ended == "exit" and found.exit_code) or any(it.pid in started for it in found.of_kind("crash"))
+    return bool(found.ended == "exit" and found.exit_code) or any(
+        crash.pid in started for crash in found.of_kind("crash")
+    )
 
 
 def _is_excused(found: Attempt, settings: CommandSettings) -> bool:

@@ -30,7 +30,10 @@ def search(command: list[str], numbers: range, ask: Callable[[list[str], int], C
             fails = number
         number = min(max(_guess(answers, fits, fails), fits + 1), fails - 1)
     best = answers.get(fits) or answers[fails]
-    trials = [Trial(number=at, verdict=it.verdict, process_mib=it.predicted.process_mib) for at, it in answers.items()]
+    trials = [
+        Trial(number=at, verdict=answer.verdict, process_mib=answer.predicted.process_mib)
+        for at, answer in answers.items()
+    ]
     best.largest = Largest(number=fits if fits in answers else None, trials=trials)
     return best
 
@@ -42,7 +45,10 @@ def _guess(answers: dict[int, CommandEstimate], fits: int, fails: int) -> int:
     """
     number, last = list(answers.items())[-1]
     middle, capacity = (fits + fails) // 2, last.gpu.capacity_mib
-    full = [it.verdict is Verdict.FITS and it.predicted.process_high_mib > _FULL * capacity for it in answers.values()]
+    full = [
+        answer.verdict is Verdict.FITS and answer.predicted.process_high_mib > _FULL * capacity
+        for answer in answers.values()
+    ]
     if full[-1]:
         return min(fits + (max(1, fits // 100) << (sum(full) - 1)), middle)
     if any(full) or len(answers) > _MOST_ALONG_A_LINE:

@@ -52,7 +52,11 @@ def warnings(found: Attempt, card: Judged, gpu: Gpu, fatal: Failure | None) -> l
 
 
 def _shared_a_card(found: Attempt) -> bool:
-    ranks = {report.pid: report.rank for report in found.reports if any(it.peak_allocated_bytes for it in report.cards)}
+    ranks = {
+        report.pid: report.rank
+        for report in found.reports
+        if any(history.peak_allocated_bytes for history in report.cards)
+    }
     active: dict[int, int] = {}
     for event in found.events:
         if event.kind == "started" and event.pid in ranks:

@@ -12,52 +12,62 @@ from fitcheck.spec.base import MIB
 from fitcheck.spec.estimate import COMPONENTS, Moment, Share
 
 _MOMENTS = 120
+"""About as many points as a chart of the step can show."""
 _general = lru_cache(maxsize=1 << 16)(without_indices)
 
 
 def on_device(allocations: Iterable[Allocation]) -> list[Allocation]:
-    return [it for it in allocations if it.stream >= 0 and it.nbytes]
+    return [allocation for allocation in allocations if allocation.stream >= 0 and allocation.nbytes]
 
 
 def by_kind(allocations: Iterable[Allocation]) -> Counter[str]:
     totals: Counter[str] = Counter()
-    for it in allocations:
-        totals[it.kind] += it.nbytes
+    for allocation in allocations:
+        totals[allocation.kind] += allocation.nbytes
     return totals
 
 
-def is_logits(tape: Tape, it: Allocation) -> bool:
-    in_layer = layer_index(tape.facts.stack, it.module) is not None
-    return it.kind == "activation" and not in_layer and it.shape[-1:] == (tape.facts.vocab_size,)
+def is_logits(tape: Tape, allocation: Allocation) -> bool:
+    in_layer = layer_index(tape.facts.stack, allocation.module) is not None
+    return allocation.kind == "activation" and not in_layer and allocation.shape[-1:] == (tape.facts.vocab_size,)
 
 
-def tensor_name(tape: Tape, it: Allocation) -> str:
+def tensor_name(tape: Tape, allocation: Allocation) -> str:
     """A name that a user would give the tensor."""
-    if is_logits(tape, it):
+    if is_logits(tape, allocation):
         return "logits"
     if tape.facts.whole_process:
-        return " at ".join(filter(None, [it.op.strip("_"), it.module or it.line])) or it.kind
-    if it.op.startswith(("ZeRO", "DDP", "BLAS")):
-        return it.op
-    module = re.sub(r"^model\.(language_model\.)?|\.(base_layer|default)\b", "", _general(it.module))
-    square = it.kind == "activation" and len(it.shape) == 4 and it.shape[-1] == it.shape[-2] > 1
-    if square and it.shape[1] == 1 and tape.facts.vocab_size:
+        return (
+            " at ".join(filter(None, [allocation.op.strip("_"), allocation.module or allocation.line]))
+            or allocation.kind
+        )
+    if allocation.op.startswith(("ZeRO", "DDP", "BLAS")):
+        return allocation.op
+    module = re.sub(r"^model\.(language_model\.)?|\.(base_layer|default)\b", "", _general(allocation.module))
+    square = (
+        allocation.kind == "activation"
+        and len(allocation.shape) == 4
+        and allocation.shape[-1] == allocation.shape[-2] > 1
+    )
+    if square and allocation.shape[1] == 1 and tape.facts.vocab_size:
         return "attention mask"
-    if square and re.search("att(n|ention)|softmax", f"{it.module} {it.op}".lower()):  # Feature maps are square too.
+    if square and re.search(
+        "att(n|ention)|softmax", f"{allocation.module} {allocation.op}".lower()
+    ):  # Feature maps are square too.
         return "attention scores"
-    if it.kind == "activation":
-        return f"{module} {it.op.strip('_')}".strip()
-    return f"{module} {'adapter' if it.kind == 'lora' else it.kind}".strip()
+    if allocation.kind == "activation":
+        return f"{module} {allocation.op.strip('_')}".strip()
+    return f"{module} {'adapter' if allocation.kind == 'lora' else allocation.kind}".strip()
 
 
 def largest_tensors(tape: Tape, live: list[Allocation], rows: int, most: int = 5) -> list[Share]:
     """Equal tensors are counted together. Logits that the loss has flattened are shown by batch and token."""
     counts: Counter[tuple[str, tuple[int, ...], str, int]] = Counter()
-    for it, count in Counter(live).items():
-        name, shape = tensor_name(tape, it), it.shape
+    for allocation, count in Counter(live).items():
+        name, shape = tensor_name(tape, allocation), allocation.shape
         if name == "logits" and len(shape) == 2 and shape[0] % rows == 0:
             shape = (rows, shape[0] // rows, shape[1])
-        counts[name, shape, it.dtype, it.nbytes] += count
+        counts[name, shape, allocation.dtype, allocation.nbytes] += count
     ranked = sorted(counts.items(), key=lambda item: -item[0][3] * item[1])[:most]
     return [
         Share(name=name, shape=list(shape), dtype=dtype, count=count, mib=nbytes * count / MIB)
@@ -69,9 +79,9 @@ def shares(live: list[Allocation], name_of: Callable[[Allocation], str], most: i
     """The largest groups, and one more for the rest, so that they add up."""
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    for it in live:
-        name = name_of(it)
-        sizes[name] += it.nbytes
+    for allocation in live:
+        name = name_of(allocation)
+        sizes[name] += allocation.nbytes
         counts[name] += 1
     ranked = [Share(name=name, mib=nbytes / MIB, count=counts[name]) for name, nbytes in sizes.most_common()]
     shown, rest = ranked[:most], ranked[most:]
@@ -82,13 +92,13 @@ def shares(live: list[Allocation], name_of: Callable[[Allocation], str], most: i
     return shown
 
 
-def module_name(it: Allocation) -> str:
-    return re.sub(r"\.(base_layer|lora_\w+|default)\b.*", "", _general(it.module)) or "(loss and step)"
+def module_name(allocation: Allocation) -> str:
+    return re.sub(r"\.(base_layer|lora_\w+|default)\b.*", "", _general(allocation.module)) or "(loss and step)"
 
 
-def kind_name(it: Allocation) -> str:
-    return f"{COMPONENTS.get(it.kind, it.kind)}, {it.dtype}" + (
-        f", from {it.op.strip('_')}" if it.kind == "activation" else ""
+def kind_name(allocation: Allocation) -> str:
+    return f"{COMPONENTS.get(allocation.kind, allocation.kind)}, {allocation.dtype}" + (
+        f", from {allocation.op.strip('_')}" if allocation.kind == "activation" else ""
     )
 
 
@@ -106,19 +116,21 @@ def timeline(tape: Tape, played: Replay) -> list[Moment]:
     kinds: Counter[str] = Counter()
     named: Counter[str] = Counter()
 
-    def apply(it: Allocation, sign: int) -> None:
-        if it.stream >= 0:
-            kinds[it.kind] += sign * it.nbytes
-            if it.kind == "activation" and it.nbytes >= MIB:
-                named[names.get(it) or names.setdefault(it, tensor_name(tape, it))] += sign * it.nbytes
+    def apply(allocation: Allocation, sign: int) -> None:
+        if allocation.stream >= 0:
+            kinds[allocation.kind] += sign * allocation.nbytes
+            if allocation.kind == "activation" and allocation.nbytes >= MIB:
+                named[names.get(allocation) or names.setdefault(allocation, tensor_name(tape, allocation))] += (
+                    sign * allocation.nbytes
+                )
 
     def play(events: list[int]) -> None:
         for event in events:
             apply(tape.allocations[max(event, ~event)], 1 if event >= 0 else -1)
 
     done = spans[0].start
-    for it in tape.live_at(done):
-        apply(it, 1)
+    for allocation in tape.live_at(done):
+        apply(allocation, 1)
     moments = []
     stride = max(1, (spans[-1].end - done) // _MOMENTS)
     for span in spans:
@@ -141,9 +153,9 @@ def timeline(tape: Tape, played: Replay) -> list[Moment]:
 def _highest(tape: Tape, start: int, end: int) -> int:
     level, best, where = 0, 0, start
     for position, event in enumerate(tape.events[start:end], start + 1):
-        it = tape.allocations[max(event, ~event)]
-        if it.stream >= 0:
-            level += it.nbytes if event >= 0 else -it.nbytes
+        allocation = tape.allocations[max(event, ~event)]
+        if allocation.stream >= 0:
+            level += allocation.nbytes if event >= 0 else -allocation.nbytes
             if level > best:
                 best, where = level, position
     return where
@@ -151,7 +163,9 @@ def _highest(tape: Tape, start: int, end: int) -> int:
 
 def stream_peak(tape: Tape, stream: int) -> int:
     """The most that is ever alive on one stream."""
-    sizes = {index: it.nbytes for index, it in enumerate(tape.allocations) if it.stream == stream}
+    sizes = {
+        index: allocation.nbytes for index, allocation in enumerate(tape.allocations) if allocation.stream == stream
+    }
     level = peak = 0
     for event in tape.events if sizes else ():
         level += sizes.get(event, 0) - sizes.get(~event, 0)

@@ -39,7 +39,9 @@ class Estimator:
         devices = self.calibration.devices if self.calibration else {}
         key = (job.gpu, job.vram_mib)
         if key not in self._cards:
-            self._cards[key] = choose_gpu(*key, benchmarked=[it.gpu for it in devices.values() if it.gpu])
+            self._cards[key] = choose_gpu(
+                *key, benchmarked=[learned.gpu for learned in devices.values() if learned.gpu]
+            )
         gpu, chosen = self._cards[key]
         return ChosenGpu(gpu, chosen, devices.get(gpu.key))
 

@@ -30,15 +30,19 @@ def predict(tape: Tape, judged: Judgement, outside_bytes: float, step_seconds: f
     before_update = breakdown.by_kind(breakdown.on_device(tape.live_at(([0, *tape.positions("optimizer")])[-1])))
     process = judged.reserved_bytes + outside_bytes
     named = {f"{kind}_mib": kinds[kind] for kind in ("weight", "lora", "optimizer", "gradient", "activation")}
-    activations = [it for it in live if it.kind == "activation"]
+    activations = [allocation for allocation in live if allocation.kind == "activation"]
     sizes = named | {
         "overhead_mib": process - sum(named.values()),
         "total_mib": process,
         "process_mib": process,
         "process_low_mib": judged.low_bytes,
         "process_high_mib": judged.high_bytes,
-        "activation_logits_mib": sum(it.nbytes for it in activations if breakdown.is_logits(tape, it)),
-        "activation_layer_mib": sum(it.nbytes for it in activations if layer_index(facts.stack, it.module) is not None),
+        "activation_logits_mib": sum(
+            allocation.nbytes for allocation in activations if breakdown.is_logits(tape, allocation)
+        ),
+        "activation_layer_mib": sum(
+            allocation.nbytes for allocation in activations if layer_index(facts.stack, allocation.module) is not None
+        ),
         "peak_allocated_mib": played.peak.peak_allocated,
         "peak_reserved_mib": judged.reserved_bytes,
         "after_load_allocated_mib": next(span.allocated_at_start for span in played.spans if span.phase == "loaded"),

@@ -19,7 +19,9 @@ class Efficiency(NamedTuple):
 
 _BEFORE_AMPERE, _FROM_AMPERE = Efficiency(0.36, 0.4, 0.75), Efficiency(0.75, 0.7, 0.8)
 _LAUNCH_US = 20
+"""The time that Python and the dispatcher take for one operator. It is a round figure."""
 _HOST_GB_S, _BETWEEN_NODES_GB_S = 20, 40
+"""Round figures for what PCIe 4 and a 400 Gb/s network achieve."""
 
 
 class Roofline(NamedTuple):

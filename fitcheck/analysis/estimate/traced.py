@@ -45,7 +45,9 @@ def from_tape(
     margins = _margins(tape, job, device)
     conf = AllocConf.parse(job.alloc_conf, device.target(job).torch_version)
     tapes = split_by_card(tape, tape.facts.device_map) if tape.facts.device_map else {0: tape}
-    judged = {card: verdict.judge(it, conf, gpu.capacity_mib * MIB, margins, skewed) for card, it in tapes.items()}
+    judged = {
+        card: verdict.judge(share, conf, gpu.capacity_mib * MIB, margins, skewed) for card, share in tapes.items()
+    }
     card = max(judged, key=lambda card: (judged[card].verdict.severity, judged[card].reserved_bytes))
     tape, worst = tapes[card], judged[card]
     predicted = predict_job(tape, worst, job, margins.outside_bytes, step_seconds(tape.ops, job, gpu, calibration))
@@ -67,8 +69,8 @@ def from_tape(
     }
     if len(judged) > 1:
         figures["by_card"] = [
-            Share(name=f"card {card}", mib=(it.reserved_bytes + margins.outside_bytes) / MIB)
-            for card, it in judged.items()
+            Share(name=f"card {card}", mib=(judgement.reserved_bytes + margins.outside_bytes) / MIB)
+            for card, judgement in judged.items()
         ]
     if detail:
         live = breakdown.on_device(tape.live_at(worst.replay.peak.peak_position))

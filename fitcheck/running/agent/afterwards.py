@@ -15,6 +15,7 @@ from ...nullgpu import paths
 from . import channel
 
 _SECONDS = 120
+"""Enough to save a model and evaluate it on hollow tensors. It is judgement."""
 _HARMLESS_HOSTS = ("localhost", "127.0.0.1", "::1", "huggingface.co", ".hf.co")
 """Uploads to the Hub are skipped already."""
 

@@ -28,7 +28,9 @@ class Size(NamedTuple):
 
 NOTHING = Size(0, 0)
 _MOST_LARGEST = 4
+"""Each batch that is kept costs a step, so this bounds the time."""
 _DEEPEST = 6
+"""Nesting past this is taken to be a structure that refers to itself."""
 
 
 @dataclass

@@ -12,6 +12,7 @@ from . import batches, channel, steps
 _BATCHES_TO_TELL = 4
 """The first batch is unlike the others, and a loop may fetch one ahead. The two after those show what is kept."""
 _SMALLEST_KEPT_BYTES = 64 << 10
+"""A list of losses grows by less for each batch, and never matters."""
 _SECONDS = 30
 
 

@@ -12,6 +12,7 @@ from .patches import around
 _AT_EACH_END, _STRIDE = 3, 128
 """The model runs for this many tokens at the start and at the end, and once in each stride between."""
 _SHORTEST = 32
+"""A shorter generation runs whole in no time."""
 
 
 def adapt(module: Any) -> None:

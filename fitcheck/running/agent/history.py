@@ -23,6 +23,7 @@ _ACTIONS = {
     "segment_unmap": "release",
 }
 _LONGEST_UNDRAINED = 50_000
+"""Events that may wait in torch's own buffer, which bounds the RAM that their frames take."""
 _recording = _is_own_call = False
 _draining = threading.Lock()
 _drained = 0
@@ -140,11 +141,11 @@ def condensed() -> dict[str, Any]:
     segments, cards = _drain(), []
     for card in _cards():
         _keep_peaks(card)
-        private = [it for it in segments if it["device"] == card and any(it["segment_pool_id"])]
+        private = [segment for segment in segments if segment["device"] == card and any(segment["segment_pool_id"])]
         cards.append(
             {
                 "events": _events[card],
-                "private_segments": [(it["address"], it["total_size"]) for it in private],
+                "private_segments": [(segment["address"], segment["total_size"]) for segment in private],
                 "foreign_bytes": _foreign_bytes(card),
                 "peak_allocated_bytes": _peaks[card, "allocated_bytes"],
                 "peak_reserved_bytes": _peaks[card, "reserved_bytes"],

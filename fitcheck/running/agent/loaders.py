@@ -175,7 +175,7 @@ def repeating_the_largest() -> Iterator[None]:
 
 def summary(was_stopped: bool) -> dict[str, Any]:
     surveys = [source.survey for source in _state.sources.values() if source.trains and source.survey]
-    data = [(it.seen, it.total, it.complete, it.sizes_vary, it.failure) for it in surveys]
+    data = [(survey.seen, survey.total, survey.complete, survey.sizes_vary, survey.failure) for survey in surveys]
     return {"largest_batch": _fullest().used_shapes, "data": data, "unread": _unread() if was_stopped else None}
 
 

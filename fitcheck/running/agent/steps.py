@@ -208,7 +208,9 @@ def optimizers() -> list[Optimizer]:
 def idle_parameters() -> int:
     """How many are in optimizers that have yet to step."""
     idle = (optimizer for optimizer, count in _state.counts.items() if not count.steps)
-    return sum(it.numel() for optimizer in idle for group in optimizer.param_groups for it in group["params"])
+    return sum(
+        parameter.numel() for optimizer in idle for group in optimizer.param_groups for parameter in group["params"]
+    )
 
 
 def optimizer_counts() -> list[int]:

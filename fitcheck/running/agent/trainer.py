@@ -87,9 +87,11 @@ def _evaluate(trainer: Any, evaluate: Any, args: Any, kwargs: Any) -> Mapping[st
 
     def prediction_step(predict: Any, *args: Any, **kwargs: Any) -> Any:
         if first and counts["done"] + 1 < counts["wanted"]:
-            return tree_map_only(torch.Tensor, lambda it: torch.zeros_like(it, device=trainer.args.device), first[0])
+            return tree_map_only(
+                torch.Tensor, lambda tensor: torch.zeros_like(tensor, device=trainer.args.device), first[0]
+            )
         outputs = predict(*args, **kwargs)
-        first.append(tree_map_only(torch.Tensor, lambda it: torch.empty_like(it, device="meta"), outputs))
+        first.append(tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), outputs))
         return outputs
 
     def on_prediction_step(notify: Any, *args: Any, **kwargs: Any) -> Any:

@@ -85,7 +85,7 @@ def _holds_alone(unit: list[nn.Module], holders: Counter[int]) -> bool:
 
 
 def _inner_first(module: nn.Module, wanted: set[nn.Module]) -> list[nn.Module]:
-    found = [it for child in module.children() for it in _inner_first(child, wanted)]
+    found = [inner for child in module.children() for inner in _inner_first(child, wanted)]
     return list(dict.fromkeys([*found, module] if module in wanted else found))
 
 

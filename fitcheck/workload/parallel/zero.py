@@ -76,7 +76,10 @@ def converted_parameters(model: nn.Module, job: Job) -> list[nn.Parameter]:
 def parameter_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     """Trainer's two: what gets weight decay, and the norms and biases. ZeRO partitions each group by itself."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [[it for it in trained if it.ndim > 1], [it for it in trained if it.ndim <= 1]]
+    groups = [
+        [parameter for parameter in trained if parameter.ndim > 1],
+        [parameter for parameter in trained if parameter.ndim <= 1],
+    ]
     return [group for group in groups if group]
 
 
