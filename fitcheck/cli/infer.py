@@ -6,7 +6,7 @@ import typer
 
 from fitcheck import api
 from fitcheck.cli import output
-from fitcheck.cli.options import AsJson, CalibrationPath, Given, NoCache, takes
+from fitcheck.cli.options import AsJson, CalibrationPath, Given, Html, NoCache, takes
 from fitcheck.report.serving import show
 from fitcheck.spec.serving import Serving
 
@@ -20,6 +20,7 @@ def infer(
     options: Given,
     calibration: CalibrationPath = None,
     no_cache: NoCache = False,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> int:
     """Predict what serving takes: weights, KV cache and concurrent requests.
@@ -31,5 +32,5 @@ def infer(
     with output.working("Tracing the model"):
         answer = api.infer(model, calibration=calibration, cache=not no_cache, **options)
     output.warn(answer.warnings if as_json else ())
-    output.answer(answer, show, as_json)
+    output.answer(answer, show, as_json, html)
     return answer.verdict.exit_code

@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fitcheck.report.text import VERDICT_STYLES, card_line, mib, notes, table
+from fitcheck.report.text import VERDICT_STYLES, card_line, mib, notes, table, warnings
 from fitcheck.spec.estimate import Verdict
 from fitcheck.spec.serving import ServingEstimate
 
@@ -28,7 +28,7 @@ def show(answer: ServingEstimate) -> RenderableType:
         notes("GPU    ", [_cards(answer)]),
         notes("serves ", _serves(answer)),
         notes("change ", _ways_to_start(answer)),
-        notes("warning", answer.warnings, "yellow"),
+        warnings(answer.warnings),
         "",
         table(["on each GPU", ">MiB"], [(name, mib(size)) for name, size in parts.items()]),
         "",
@@ -39,10 +39,9 @@ def show(answer: ServingEstimate) -> RenderableType:
 def _headline(answer: ServingEstimate) -> str:
     job = answer.job
     if job.runtime == "vllm":
-        headline = f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
         if _has_too_many_sequences(answer):
-            headline += f" --max-num-seqs {job.max_num_seqs:,}"
-        return headline
+            return f"{_STARTS[answer.verdict]} at --max-num-seqs {job.max_num_seqs:,}"
+        return f"{_STARTS[answer.verdict]} at --max-model-len {job.max_model_len:,}"
     needs = f"needs {mib(answer.predicted.total_mib)} of {answer.gpu.capacity_mib:,} MiB"
     return f"{needs} for batch {job.batch_size:,} × {job.seq_len:,}"
 

@@ -124,7 +124,7 @@ class ServingPrediction(Spec):
     max_concurrency: float
     longest_model_len: int | None = None
     largest_num_seqs: int | None = None
-    """For a model with state-space layers, the --max-num-seqs for which there are blocks."""
+    """For a model with state-space layers, how much of --max-num-seqs there are blocks for."""
     decode_ceiling_tokens_per_second: float | None = None
     peak_allocated_mib: float | None = None
     process_low_mib: float | None = None

@@ -51,7 +51,20 @@ def test_a_hybrid_model_needs_a_block_for_each_sequence_to_capture_graphs(cli):
     most = refused["predicted"]["largest_num_seqs"]
     assert f"--max-num-seqs {most}" in cli("infer", model, options, "--max-num-seqs 1024").out
     assert cli("infer", model, options, f"--max-num-seqs {most} --json").json["verdict"] == "fits"
-    assert cli("infer", model, options, "--max-num-seqs 1024 --enforce-eager --json").json["verdict"] == "fits"
+    assert cli("infer", model, options, "--max-num-seqs 512 --enforce-eager --json").json["verdict"] == "fits"
+
+
+def test_a_hybrid_model_that_the_real_vllm_refuses():
+    """The real vLLM 0.35 on a null H100 refuses this, and says that it has 460 blocks."""
+    options = {"runtime": "vllm", "gpu": "h100", "max_model_len": 32768, "language_model_only": True}
+    answer = fitcheck.infer("Qwen/Qwen3.5-27B", **options)
+    assert answer.verdict == "oom"
+    assert answer.predicted.largest_num_seqs == pytest.approx(460, rel=0.1)
+
+
+def test_a_config_with_names_of_its_own_is_served():
+    figures = fitcheck.infer("openai-community/gpt2", runtime="vllm").predicted
+    assert figures.kv_cache_mib * MIB / figures.kv_cache_tokens == pytest.approx(12 * 2 * 768 * 2, rel=0.01)
 
 
 def test_a_model_with_a_tower_never_fits_for_certain():

@@ -29,3 +29,7 @@ def test_every_published_config_that_the_catalogue_answers_for_has_its_context_l
         found = catalogue.config_of("/".join(path.parts[-3:-1]))
         if found and published:
             assert found.config.get("text_config", found.config)["max_position_embeddings"] == published, path
+
+
+def test_no_parameter_count_is_shown_with_an_exponent(cli):
+    assert "e+0" not in cli("models").out

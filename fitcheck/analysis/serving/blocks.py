@@ -4,12 +4,13 @@ Layers that keep the same kind of thing are dealt into groups of one size. A blo
 group, and all pages are of one size, so any group can use any block.
 """
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
+from fitcheck.analysis.serving import states
 from fitcheck.analysis.serving.deployment import Deployment
 from fitcheck.replay.allocator import round_up
+from fitcheck.spec.arithmetic import ceil_div
 from fitcheck.spec.base import MIB
 from fitcheck.spec.serving import CacheLayer
 
@@ -33,17 +34,19 @@ class Blocks:
     def __init__(self, deployment: Deployment, layers: list[CacheLayer]) -> None:
         self.deployment = deployment
         kinds = Counter(Kind(_token_bytes(deployment, layer), layer.window) for layer in layers if layer.kv_heads)
-        kinds.update(Kind(state_bytes=_state_bytes(deployment, layer)) for layer in layers if layer.state_elements)
+        kinds.update(
+            Kind(state_bytes=states.state_bytes(deployment, layer)) for layer in layers if layer.state_elements
+        )
         fewest, most = min(kinds.values(), default=1), max(kinds.values(), default=1)
         group_size = most if most < _PADS_UP_TO * fewest else fewest
-        self.groups = {kind: math.ceil(count / group_size) for kind, count in kinds.items()}
+        self.groups = {kind: ceil_div(count, group_size) for kind, count in kinds.items()}
 
         token_bytes = max((kind.token_bytes for kind in kinds), default=0)
         state_bytes = max((kind.state_bytes for kind in kinds), default=0)
         self.has_states = state_bytes > 0
         self.block_tokens = deployment.release.block_tokens
         if token_bytes and state_bytes:  # A state takes one page, so attention's pages grow to that size.
-            self.block_tokens = round_up(math.ceil(state_bytes / token_bytes), self.block_tokens)
+            self.block_tokens = round_up(ceil_div(state_bytes, token_bytes), self.block_tokens)
         self.page_bytes = max(self.block_tokens * token_bytes, state_bytes)
         self.group_size = group_size
         self.block_bytes = self.page_bytes * group_size
@@ -58,7 +61,7 @@ class Blocks:
     @property
     def table_bytes(self) -> int:
         """Each group has two tables of int32, with a row for each sequence and a column for each of its blocks."""
-        columns = math.ceil(self.deployment.length / self.block_tokens)
+        columns = ceil_div(self.deployment.length, self.block_tokens)
         return sum(self.groups.values()) * 2 * self.deployment.sequences * columns * 4
 
     def of_request(self, length: int) -> int:
@@ -72,10 +75,10 @@ class Blocks:
         if self.page_bytes % (tokens * kind.token_bytes) == 0:  # A narrower layer fills its page with more tokens.
             tokens = self.page_bytes // kind.token_bytes
         if kind.window is None:
-            return math.ceil(length / tokens)
+            return ceil_div(length, tokens)
         batches = deployment.options.pipeline_parallel_size + 1 if deployment.release.overlaps_batches else 1
         held = min(kind.window - 1 + batches * deployment.batched_tokens, length)
-        return math.ceil(held / tokens) + 1  # A window need not start where a block does.
+        return ceil_div(held, tokens) + 1  # A window need not start where a block does.
 
     def logged_tokens(self, blocks: int) -> int:
         """The size of the cache as the start-up log gives it."""
@@ -90,17 +93,4 @@ def _token_bytes(deployment: Deployment, layer: CacheLayer) -> int:
     config = deployment.config
     if config.get("kv_lora_rank"):  # MLA keeps one latent for all heads, whole on every card.
         return int(config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * element_bytes
-    return math.ceil(layer.kv_heads / deployment.shards) * layer.elements_per_head * element_bytes
-
-
-def _state_bytes(deployment: Deployment, layer: CacheLayer) -> int:
-    """transformers keeps as many of the convolution's inputs as its kernel is long, and vLLM one fewer."""
-    kernels = [
-        weight.shape
-        for weight in deployment.inventory.weights
-        if weight.layer == layer.index and "conv" in weight.name and len(weight.shape) == 3
-    ]
-    recurrent = layer.state_elements - sum(channels * length for channels, _, length in kernels)
-    convolution = sum(channels * (length - 1) for channels, _, length in kernels)
-    total = convolution * deployment.element_bytes + recurrent * deployment.recurrent_element_bytes
-    return total // deployment.shards
+    return ceil_div(layer.kv_heads, deployment.shards) * layer.elements_per_head * element_bytes

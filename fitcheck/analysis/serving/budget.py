@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fitcheck.analysis.serving import buffers
+from fitcheck.analysis.serving import buffers, states
 from fitcheck.analysis.serving.blocks import Blocks
 from fitcheck.analysis.serving.deployment import Deployment
 from fitcheck.analysis.serving.weights import Stage, weight_bytes
@@ -13,6 +13,8 @@ _LIBRARIES_BYTES, _LIBRARIES_WITH_TP_BYTES = 240 * MIB, 2120 * MIB
 too. Like a context, these cannot be derived: they are read from published start-up logs of vLLM 0.19 on H100s."""
 _MARGIN_BYTES, _MARGIN_ON_ROCM_BYTES, _MARGIN_OF_PEAK = GIB, 3 * GIB, 0.75
 """What a cache that grows leaves free on the card, from vLLM's extensible_kv_cache.py."""
+_WARM_UP_PROMPT_TOKENS = 2
+"""Of each sequence, in the step with which vLLM warms up its kernels."""
 _DOUBT_OF_ACTIVATIONS, _DOUBT_OF_LIBRARIES = 0.25, 0.5
 """Shares of the two modelled terms by which a real start-up may differ."""
 _DOUBT_OF_GRAPHS_BYTES = 512 * MIB
@@ -63,7 +65,7 @@ def _after_warm_up(deployment: Deployment, stage: Stage, layout: Blocks) -> Budg
     gpu = deployment.gpu
     weights = weight_bytes(deployment, stage)
     resident = buffers.workspace_bytes(deployment) + layout.table_bytes
-    resident += buffers.state_checkpoint_bytes(deployment) + buffers.latent_workspace_bytes(deployment)
+    resident += states.checkpoint_bytes(deployment) + buffers.latent_workspace_bytes(deployment)
     profiled = max(
         buffers.forward_bytes(deployment, deployment.batched_tokens), buffers.latent_context_bytes(deployment)
     )
@@ -72,7 +74,8 @@ def _after_warm_up(deployment: Deployment, stage: Stage, layout: Blocks) -> Budg
         profiled = max(profiled, buffers.sampler_bytes(deployment, fp32_copies=1))
     if stage.is_first:  # vLLM counts a peak from what is allocated in the end, which has the top-k scratch.
         profiled = max(profiled, buffers.compiler_bytes(deployment) - buffers.top_k_scratch_bytes(deployment))
-    peak = max(profiled, buffers.state_prefill_bytes(deployment))
+    warm_up_tokens = min(_WARM_UP_PROMPT_TOKENS * deployment.sequences, deployment.batched_tokens)
+    peak = max(profiled, states.prefill_bytes(deployment) + buffers.forward_bytes(deployment, warm_up_tokens))
     kept_free = max(peak, buffers.sizing_step_bytes(deployment, samples=stage.is_last))
     graphs = buffers.graph_bytes(deployment)
     # The table's context is that of a process at work, so it has the libraries of a single card.

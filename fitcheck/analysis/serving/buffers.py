@@ -23,6 +23,8 @@ def forward_bytes(deployment: Deployment, tokens: int) -> int:
     """Gate, up and their product; then input, residual, normed input and output, and q, k, v and attention's result."""
     hidden = deployment.config["hidden_size"]
     elements = 3 * _mlp_size(deployment) + 4 * hidden + 3 * hidden // deployment.shards
+    # Gemma 4's embeddings for each layer, as looked up and as projected.
+    elements += 2 * deployment.inventory.layers * (deployment.config.get("hidden_size_per_layer_input") or 0)
     return int(tokens * elements * deployment.element_bytes)
 
 
@@ -81,25 +83,6 @@ def sizing_step_bytes(deployment: Deployment, samples: bool) -> int:
     if samples and logits > 2 * product:  # Else they reuse the block of gate and up.
         reserved += logits
     return int(reserved)
-
-
-def _delta_rule_elements(deployment: Deployment) -> int:
-    """Of one gated delta layer's states, for a full batch of sequences."""
-    keys = ("linear_num_value_heads", "linear_value_head_dim", "linear_key_head_dim")
-    state = math.prod(deployment.config.get(key) or 0 for key in keys)
-    return int(deployment.sequences * state // deployment.shards)
-
-
-def state_checkpoint_bytes(deployment: Deployment) -> int:
-    """A gated delta layer writes each sequence's state for the prefix cache into a workspace."""
-    return _delta_rule_elements(deployment) * deployment.recurrent_element_bytes
-
-
-def state_prefill_bytes(deployment: Deployment) -> int:
-    """Warm-up gives every sequence a prompt of two tokens. Each has an initial state, a chunk's and a final one."""
-    element_bytes = deployment.recurrent_element_bytes + deployment.element_bytes + _FP32
-    tokens = min(2 * deployment.sequences, deployment.batched_tokens)
-    return _delta_rule_elements(deployment) * element_bytes + forward_bytes(deployment, tokens)
 
 
 def _latent_context_tokens(deployment: Deployment) -> int:

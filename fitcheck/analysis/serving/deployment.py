@@ -30,6 +30,7 @@ class Deployment:
 
     @classmethod
     def of(cls, model: Model, inventory: Inventory, gpu: Gpu, options: Serving) -> "Deployment":
+        inventory = _with_usual_names(inventory)
         _refuse_what_vllm_refuses(inventory, gpu, options)
         version = options.vllm_version or NEWEST_VLLM
         limits = default_limits(RELEASES[version], gpu)
@@ -65,14 +66,6 @@ class Deployment:
         return 4 if self.options.precision == "fp32" else 2
 
     @property
-    def recurrent_element_bytes(self) -> int:
-        """Qwen3.5's config names the dtype of the recurrent state. So may Nemotron-H's, whose default is fp32."""
-        dtype = self.config.get("mamba_ssm_dtype")
-        if self.config.get("model_type") == "nemotron_h":
-            dtype = self.config.get("mamba_ssm_cache_dtype", "float32")
-        return {"float32": 4, "float16": 2, "bfloat16": 2}.get(str(dtype), self.element_bytes)
-
-    @property
     def has_tower(self) -> bool:
         """Whether an encoder of images or sound is loaded."""
         in_model = any(weight.role == "tower" for weight in self.inventory.weights)
@@ -98,6 +91,16 @@ class Deployment:
                 "max_num_seqs": self.sequences,
             }
         )
+
+
+def _with_usual_names(inventory: Inventory) -> Inventory:
+    """Older configs, such as GPT-2's, have names of their own for these sizes."""
+    config = dict(inventory.config)
+    embedding = next(weight for weight in inventory.weights if weight.role == "embedding")
+    config.setdefault("vocab_size", embedding.shape[0])
+    config.setdefault("hidden_size", embedding.shape[-1])
+    config.setdefault("num_attention_heads", config.get("n_head") or config.get("n_heads"))
+    return inventory.model_copy(update={"config": config})
 
 
 def experts_per_token(config: dict[str, Any]) -> int:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from fitcheck.analysis.estimate import caveats
 from fitcheck.analysis.serving.blocks import Blocks
@@ -42,10 +42,14 @@ class Worker:
         return self.budget.profiled_cache - sequences * self.layout.block_bytes
 
 
+def workers_of(deployment: Deployment) -> list[Worker]:
+    return [Worker(deployment, stage) for stage in stages(deployment)]
+
+
 class StartUp:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.workers = [Worker(deployment, stage) for stage in stages(deployment)]
+        self.workers = workers_of(deployment)
         self.caching = [worker for worker in self.workers if worker.layout.groups]
         if not self.caching:
             raise Unsupported(f"{deployment.model.id} keeps no cache that vLLM pages. Use --runtime transformers.")
@@ -104,7 +108,7 @@ class StartUp:
             total_mib=(budget.weights + budget.activations + budget.overhead + cache_bytes) / MIB,
             max_concurrency=self._concurrency(fullest),
             longest_model_len=self._longest_length(),
-            largest_num_seqs=self._most_sequences(),
+            largest_num_seqs=self.most_sequences,
             decode_ceiling_tokens_per_second=decode_ceiling(
                 deployment.inventory,
                 deployment.gpu,
@@ -115,22 +119,28 @@ class StartUp:
         )
 
     def _longest_length(self) -> int:
-        """The longest request for which the cache has room beyond doubt."""
+        """The longest request for which the cache has room beyond doubt, with no more sequences than can start."""
+        sequences = self.most_sequences or self.deployment.sequences
 
         def is_too_long(length: int) -> bool:
-            deployment = replace(self.deployment, length=length)  # The block tables grow with it too.
-            workers = [Worker(deployment, stage) for stage in stages(deployment)]
+            workers = workers_of(replace(self.deployment, length=length, sequences=sequences))
             return any(worker.spare_bytes(length) < worker.budget.doubt for worker in workers)
 
         limit = max(self.deployment.context_length, self.deployment.length)
         return bisect_right(range(1, limit + 1), False, key=is_too_long)
 
-    def _most_sequences(self) -> int | None:
-        counts = [
-            max(0, worker.budget.profiled_cache - worker.budget.doubt) // worker.layout.block_bytes
-            for worker in self.capturing_states
-        ]
-        return min(counts, default=None)
+    @cached_property
+    def most_sequences(self) -> int | None:
+        """Up to --max-num-seqs, how many have a block for their state beyond doubt. Fewer also leave more blocks."""
+
+        def are_too_many(sequences: int) -> bool:
+            workers = workers_of(replace(self.deployment, sequences=sequences))
+            with_states = [worker for worker in workers if worker.layout.has_states]
+            return any(worker.spare_bytes_for_graphs(sequences) < worker.budget.doubt for worker in with_states)
+
+        if not self.capturing_states:
+            return None
+        return bisect_right(range(1, self.deployment.sequences + 1), False, key=are_too_many)
 
     def _assumptions(self) -> list[str]:
         deployment = self.deployment
@@ -157,11 +167,10 @@ class StartUp:
                 "The peak of the vision or audio tower is unknown and comes out of the cache, so the verdict is never "
                 '"fits". Add --language-model-only to serve text alone, or ask `fitcheck run -- vllm serve ...`.'
             )
-        most_sequences = self._most_sequences()
-        if most_sequences is not None and most_sequences < deployment.sequences:
+        if self.most_sequences is not None and self.most_sequences < deployment.sequences:
             lines.append(
-                f"A model with state-space layers needs a cache block for each of its {deployment.sequences:,} "
-                f"sequences (--max-num-seqs) to capture CUDA graphs, and only {most_sequences:,} blocks are certain."
+                "To capture CUDA graphs, a model with state-space layers needs a cache block for each of its "
+                f"{deployment.sequences:,} sequences. Lower --max-num-seqs, or add --enforce-eager."
             )
         if deployment.length > deployment.context_length:
             lines.append(

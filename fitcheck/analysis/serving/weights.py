@@ -88,5 +88,8 @@ def _rotary_bytes(deployment: Deployment) -> int:
         positions = config.get("max_position_embeddings") or 0
         if kind.get("rope_type") in ("linear", "dynamic", "yarn"):
             positions = (kind.get("original_max_position_embeddings") or positions) * (kind.get("factor") or 1)
-        elements += positions * head_size * kind.get("partial_rotary_factor", 1)
+        width = head_size * kind.get("partial_rotary_factor", 1)
+        if kind.get("rope_type") == "proportional":  # Gemma 4's table spans the whole of its wider heads.
+            width = max(layer.elements_per_head for layer in deployment.inventory.cache) // 2
+        elements += positions * width
     return int(elements * deployment.element_bytes)
