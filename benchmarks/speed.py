@@ -1,9 +1,10 @@
-"""Times fitcheck beside fitcheck-llm, the bare imports and torch's MemTracker, and prints a Markdown table.
+"""Times fitcheck beside fitcheck-llm, the bare imports and torch's MemTracker, and prints docs/speed.md's table.
 
-    python benchmarks/speed.py PEER
+    python benchmarks/speed.py PEER [SECTION ...]
 
-PEER is the `fitcheck` program of fitcheck-llm, in an environment of its own. Each pair runs in turns, and a time is
-the median of its rounds, so a ratio holds on a machine whose speed drifts.
+PEER is the `fitcheck` program of fitcheck-llm, in an environment of its own. The sections are next, warm, cold, search
+and memtracker; the default is all of them. Each command runs in turns with what it is compared to, so a ratio holds on
+a machine whose speed drifts.
 """
 
 import itertools
@@ -14,35 +15,97 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from typing import NamedTuple
 
 from fitcheck.sources.files import write_atomically
 from fitcheck.sources.models import find_model
 
 OURS = str(Path(sys.executable).with_name("fitcheck"))
-LIBRARIES = "import torch, transformers, peft"
-LLAMA = "meta-llama/Llama-3.1-8B"
+IMPORTS = [sys.executable, "-c", "import torch, transformers, peft; transformers.LlamaForCausalLM"]
+LLAMA, QWEN, LARGE = "meta-llama/Llama-3.1-8B", "Qwen/Qwen2.5-7B-Instruct", "meta-llama/Llama-3.1-70B"
+QLORA = f"estimate {LLAMA} --gpu 4090 --qlora"
+OTHER_BATCHES = [f"{QLORA} --batch-size {size}" for size in (2, 3, 4, 8, 16)]
+OTHER_LENGTHS = [f"{QLORA} --seq-len {length}" for length in (512, 1024, 3072, 4096, 8192)]
+OTHER_OPTIONS = [
+    f"{QLORA} {option}"
+    for option in (
+        "--lora-r 64", "--lora-targets all-linear", "--optimizer adam8bit", "--loss liger", "--attn-impl eager",
+        "--no-grad-checkpoint", "--loop sft", "--grad-accum 4", "--num-gpus 2",
+    )
+]  # fmt: skip
+OTHER_MODELS = [
+    f"estimate {model} --gpu 4090 --qlora"
+    for model in (QWEN, "Qwen/Qwen3-8B", "mistralai/Mistral-7B-Instruct-v0.3", "google/gemma-2-9b", "microsoft/phi-4")
+]
+SHARDED = "--gpu h100 --grad-checkpoint --num-gpus"
+COLD = {
+    "8B QLoRA": QLORA,
+    "405B QLoRA": "estimate meta-llama/Llama-3.1-405B --qlora",
+    "235B MoE QLoRA": "estimate Qwen/Qwen3-235B-A22B --qlora",
+    "405B, FSDP2 on 512 GPUs": f"estimate meta-llama/Llama-3.1-405B --no-lora --parallel fsdp2 {SHARDED} 512",
+    "Qwen3.5-0.8B at 32k": "estimate Qwen/Qwen3.5-0.8B --seq-len 32768",
+    "Qwen3.5-0.8B at 128k": "estimate Qwen/Qwen3.5-0.8B --seq-len 131072",
+    "Qwen3.5-27B, ZeRO-3 at 8k": f"estimate Qwen/Qwen3.5-27B --seq-len 8192 --parallel zero3 {SHARDED} 8",
+    "8B QLoRA, DDP with accumulation": f"{QLORA} --num-gpus 2 --grad-accum 4",
+    "70B, ZeRO-3": f"estimate {LARGE} --no-lora --parallel zero3 {SHARDED} 16",
+    "70B QLoRA, device map": f"estimate {LARGE} --qlora --parallel device-map {SHARDED} 2",
+    "Qwen2.5-VL-7B with two images": "estimate Qwen/Qwen2.5-VL-7B-Instruct --qlora --images 2",
+}
+SEARCHES = {
+    "`plan`, 7B on a T4": f"plan {QWEN} --gpu t4",
+    "`plan`, 7B on a 4090": f"plan {QWEN} --gpu 4090",
+    "advice, 7B that fits": f"estimate {QWEN} --gpu 4090 --qlora --advise",
+    "advice, 7B that does not": f"estimate {QWEN} --gpu 4090 --batch-size 8 --advise",
+}
 
 
-def run(command: list[str]) -> tuple[float, float]:
-    """Seconds, and the most MiB of RAM."""
+class Cost(NamedTuple):
+    seconds: float
+    ram_mib: float
+
+
+def run(command: list[str]) -> Cost:
     start = time.perf_counter()
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1, 3):
         sys.exit(f"error: {' '.join(command)} gave no answer.")
-    return time.perf_counter() - start, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1024)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1024))
 
 
-def row(name: str, ours: list[list[str]], beside: str, theirs: list[str]) -> None:
-    """A round for each of our commands."""
-    rounds = [(*run(command), run(theirs)[0]) for command in ours]
-    seconds, ram_mib, other = (median(column) for column in zip(*rounds, strict=True))
-    print(f"| {name} | {seconds:.2f} s | {ram_mib:,.0f} MiB | {beside} | {other:.2f} s | {seconds / other:.2f}× |")
+def ask(line: str) -> Cost:
+    return run([OURS, *line.split()])
 
 
-def estimate(model: str, options: str = "") -> list[str]:
-    return [OURS, "estimate", model, "--gpu", "4090", "--qlora", *options.split()]
+def print_row(name: str, ours: Cost, beside: str, seconds: float, goal: int | None) -> None:
+    ram = "" if os.environ["FITCHECK_WARM"] == "1" else f"{ours.ram_mib:,.0f} MiB"  # The client's says nothing.
+    cells = [name, f"{ours.seconds:.2f} s", ram, beside, f"{seconds:.2f} s", f"{ours.seconds / seconds:.2f}×"]
+    print("|", " | ".join([*cells, f"{goal}×" if goal else ""]), "|", flush=True)
+
+
+def beside_the_peer(name: str, lines: list[str], goal: int | None = None, show_slowest: bool = False) -> None:
+    peer = [sys.argv[1], LLAMA, "--gpu", "4090", "--qlora"]
+    costs, theirs = zip(*((ask(line), run(peer).seconds) for line in lines), strict=True)
+    print_row(name, Cost(*map(median, zip(*costs, strict=True))), "fitcheck-llm", median(theirs), goal)
+    if show_slowest:
+        cost, line = max(zip(costs, lines, strict=True))
+        print_row(f"the slowest of those, `{line.removeprefix(QLORA + ' ')}`", cost, "fitcheck-llm", median(theirs), goal)
+
+
+def beside_the_imports(kind: str, lines: dict[str, str]) -> None:
+    """Each starts from an empty cache, and is compared to the imports just before and after it."""
+    before = run(IMPORTS).seconds
+    for name, line in lines.items():
+        empty_the_cache()
+        cost, after = ask(line), run(IMPORTS).seconds
+        print_row(f"{kind}{name}", cost, "bare imports", mean([before, after]), goal=2)
+        before = after
+
+
+def empty_the_cache() -> Path:
+    os.environ["FITCHECK_CACHE_DIR"] = tempfile.mkdtemp(dir=os.environ["FITCHECK_CONFIG_DIR"])
+    return Path(os.environ["FITCHECK_CACHE_DIR"])
 
 
 def put_in_the_hub_cache(folder: Path) -> None:
@@ -52,40 +115,30 @@ def put_in_the_hub_cache(folder: Path) -> None:
     write_atomically(repo / "refs" / "main", commit)
 
 
-def without_torch(peer: list[str]) -> None:
-    for size in (2, 16):
-        run(estimate(LLAMA, f"--batch-size {size}"))
-    run(estimate(LLAMA, "--batch-size 2 --seq-len 8192"))
-    cases = {
-        "a repeated question": [estimate(LLAMA, "--batch-size 2")] * 11,
-        "`--engine formula`": [estimate(LLAMA, "--engine formula")] * 11,
-        "`--help`": [[OURS, "--help"]] * 11,
-        "another batch": [estimate(LLAMA, f"--batch-size {size}") for size in range(3, 14)],
-        "another length": [estimate(LLAMA, f"--batch-size 2 --seq-len {512 * it}") for it in range(5, 16)],
-        "another GPU": [
-            estimate(LLAMA, f"--batch-size 2 --gpu {gpu}") for gpu in ("l4", "l40", "l40s", "4080", "4070")
-        ],
-    }
-    for name, commands in cases.items():
-        row(name, commands, "fitcheck-llm", peer)
+def next_questions() -> None:
+    empty_the_cache()
+    ask(QLORA)
+    beside_the_peer("a repeated question", [QLORA] * 5)
+    beside_the_peer("`--engine formula`", [f"{QLORA} --engine formula"] * 5)
+    beside_the_peer("`--help`", ["--help"] * 5)
+    beside_the_peer("another batch", OTHER_BATCHES, goal=2)
+    beside_the_peer("another length", OTHER_LENGTHS, goal=2)
+    beside_the_peer("another GPU", [f"{QLORA} --gpu {gpu}" for gpu in ("l4", "l40", "l40s", "4080", "4070")], goal=2)
 
 
-def new_questions() -> None:
-    def python(statement: str) -> list[str]:
-        return [sys.executable, "-c", f"{LIBRARIES}; {statement}"]
-
-    qlora = estimate("Qwen/Qwen2.5-7B-Instruct", "--no-cache")
-    row("a new question, 7B QLoRA", [qlora] * 5, "imports, with bitsandbytes", python("import bitsandbytes"))
-    for size, model, class_name in (
-        ("8B", LLAMA, "LlamaForCausalLM"),
-        ("405B", "meta-llama/Llama-3.1-405B", "LlamaForCausalLM"),
-        ("235B MoE", "Qwen/Qwen3-235B-A22B", "Qwen3MoeForCausalLM"),
-    ):
-        imports = python(f"transformers.{class_name}")
-        row(f"a new question, {size}", [estimate(model, "--no-cache")] * 5, "imports, with its class", imports)
-    sharded = [OURS, "estimate", "meta-llama/Llama-3.1-405B", "--no-lora", "--grad-checkpoint", "--parallel", "fsdp2"]
-    many, few = ([*sharded, "--gpu", "h100", "--no-cache", "--num-gpus", count] for count in ("512", "8"))
-    row("405B on 512 GPUs", [many] * 3, "on 8 GPUs", few)
+def with_the_worker() -> None:
+    cache = empty_the_cache()
+    os.environ["FITCHECK_WARM"] = "1"
+    ask(QLORA)
+    try:
+        beside_the_peer("worker: another batch", OTHER_BATCHES, goal=2)
+        beside_the_peer("worker: another length", OTHER_LENGTHS, goal=2)
+        beside_the_peer("worker: another option", OTHER_OPTIONS, goal=3, show_slowest=True)
+        beside_the_peer("worker: another model", OTHER_MODELS, goal=3)
+    finally:
+        os.environ["FITCHECK_WARM"] = "0"
+        for socket in cache.glob("*.sock"):
+            socket.unlink()
 
 
 def against_memtracker() -> None:
@@ -131,15 +184,21 @@ def against_memtracker() -> None:
     ours()
     theirs(num_hidden_layers=1)
     seconds, other = median(timed(ours) for _ in range(5)), timed(theirs)
-    print(f"| the trace alone, 8B | {seconds:.2f} s | | MemTracker | {other:.2f} s | 1/{other / seconds:.0f} |")
+    print(f"| the trace alone, 8B | {seconds:.2f} s | | MemTracker | {other:.2f} s | 1/{other / seconds:.0f} | |")
 
+
+SECTIONS = {
+    "next": next_questions,
+    "warm": with_the_worker,
+    "cold": lambda: beside_the_imports("first question: ", COLD),
+    "search": lambda: beside_the_imports("", SEARCHES),
+    "memtracker": against_memtracker,
+}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(FITCHECK_CACHE_DIR=f"{folder}/cache", FITCHECK_CONFIG_DIR=folder)
-        os.environ.update(HF_HUB_CACHE=folder, HF_HUB_OFFLINE="1")
+        os.environ.update(FITCHECK_CONFIG_DIR=folder, FITCHECK_WARM="0", HF_HUB_CACHE=folder, HF_HUB_OFFLINE="1")
         put_in_the_hub_cache(Path(folder))
-        print("| question | time | RAM | beside | its time | ratio |\n|---|--:|--:|---|--:|--:|")
-        without_torch([sys.argv[1], LLAMA, "--gpu", "4090", "--qlora"])
-        new_questions()
-        against_memtracker()
+        print("| question | time | RAM | beside | its time | ratio | goal |\n|---|--:|--:|---|--:|--:|--:|")
+        for section in sys.argv[2:] or SECTIONS:
+            SECTIONS[section]()

@@ -41,14 +41,14 @@ def lines_to_copy(where: str, lines: list[str]) -> RenderableType:
 
 def _change(change: Change) -> RenderableType:
     what = f"{change.title}: saves {mib(change.saving_mib)} MiB, needs {mib(change.process_mib)}; cost: {change.cost}"
-    lines = change.recipe_lines or [_as_options(change)]
+    lines = change.recipe_lines or [as_options(change)]
     said = notes(
         _LABELS[change.verdict], [what, *(text(line, "cyan") for line in lines)], VERDICT_STYLES[change.verdict]
     )
     return Group(said, lines_to_copy("in your script, once the model is loaded", change.code_lines))
 
 
-def _as_options(change: Change) -> str:
+def as_options(change: Change) -> str:
     withdrawn = [flag(name) for name, value in change.options.items() if value is None]
     if not withdrawn:
         return flags(change.options)

@@ -12,6 +12,8 @@ from fitcheck.replay.tape import HOST, Allocation, Mark, Op, Tape
 from fitcheck.spec.facts import Facts
 from fitcheck.workload.anatomy import dtype_name, local
 
+_KIND_BY_PHASE = {"load": "weight", "optimizer": "optimizer"}
+
 
 class Entry:
     """One storage. One that is not on the tape (`index` is None) has a shape and takes no memory."""
@@ -59,6 +61,8 @@ class Ledger:
         self.phase, self.stream, self.recording = "load", 0, True
         self.module = self.line = ""
         """Where the work at hand is done."""
+        self.repeats = 1
+        """How many launches each one stands for, inside a folded loop."""
         self._takeover: tuple[int, Entry, Entry] | None = None
 
     def entry(self, tensor: torch.Tensor) -> Entry | None:
@@ -82,6 +86,11 @@ class Ledger:
         entry = Entry(nbytes, (nbytes,), torch.uint8, op)
         self._record(entry, self.stream)
         entry.kind = kind or entry.kind
+        return entry
+
+    def allocate_like(self, model: Entry) -> Entry:
+        entry = Entry(model.nbytes, model.shape, model.dtype, model.op)
+        self._record(entry, model.stream)
         return entry
 
     def free(self, entry: Entry) -> None:
@@ -123,7 +132,7 @@ class Ledger:
 
     def note_op(self, name: str, dtype: torch.dtype, flops: int, nbytes: int, launches: int = 1) -> None:
         if self.recording:
-            self.ops[Op(name, self.module, self.phase, dtype_name(dtype), flops, nbytes, self.line)] += launches
+            self.ops[Op(name, self.module, self.phase, dtype_name(dtype), flops, nbytes, self.line)] += launches * self.repeats
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -146,7 +155,7 @@ class Ledger:
 
     def _record(self, entry: Entry, stream: int) -> None:
         entry.index, entry.module, entry.line, entry.stream = len(self.recorded), self.module, self.line, stream
-        entry.kind = {"optimizer": "optimizer", "load": "weight", "loaded": "activation"}.get(self.phase, "activation")
+        entry.kind = _KIND_BY_PHASE.get(self.phase, "activation")
         self.recorded.append(entry)
         self.events.append(entry.index)
 

@@ -42,6 +42,13 @@ def test_a_job_that_just_misses_recomputes_only_some_layers(model):
     best = fitcheck.plan(model, **job, vram_mib=int(need)).choices[0]
     assert 0 < best.job.checkpoint_layers < 8
     assert exit_code(best.command) == 0
+    assert f"layers[{best.job.checkpoint_layers}:]" in "".join(best.code_lines)
+
+
+def test_a_plan_like_a_tool_prints_the_job_that_it_traced(model, cli):
+    (choice,) = fitcheck.plan(model, like="axolotl", search="batch", gpu="4090", vram_mib=4000).choices
+    options = shlex.split(choice.command)[3:]
+    assert cli("estimate", model, *options, "--json").json["job"] == choice.job.model_dump(mode="json")
 
 
 def test_the_smallest_cards(model):

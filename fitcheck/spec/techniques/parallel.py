@@ -56,6 +56,9 @@ class ParallelEntry(Technique):
 class Ddp(ParallelEntry):
     name = module = "ddp"
 
+    def treats_layers_alike(self, job: Job) -> bool:
+        return True
+
 
 class _FullySharded(ParallelEntry):
     shards = takes_sharding = True

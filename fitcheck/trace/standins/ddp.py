@@ -2,13 +2,17 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterable
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fitcheck.replay.tape import Fold
 from fitcheck.trace.ledger import Entry, Ledger
 from fitcheck.trace.meta_machine import MetaMachine
+from fitcheck.workload.anatomy import plain_name
 
 _BUCKET_LIMITS = [1 << 20, 25 << 20]
 """In bytes: the first bucket, and all the others."""
@@ -25,7 +29,8 @@ def replicate(machine: MetaMachine, model: nn.Module, finds_unused: bool) -> nn.
     """
     ledger = machine.ledger
     machine.second_step_is_typical = False
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = _of_every_layer(model.named_parameters(), machine.fold)
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     buckets: list[Entry] = []
     settled = finds_unused
 
@@ -42,10 +47,23 @@ def replicate(machine: MetaMachine, model: nn.Module, finds_unused: bool) -> nn.
         if ledger.phase == "forward" and not any(op.name.startswith("collective") for op in ledger.ops):
             ledger.note_op("collective allreduce", torch.uint8, 0, 2 * sum(bucket.nbytes for bucket in buckets))
 
-    _broadcast([*model.parameters(), *model.buffers()], ledger)
+    _broadcast(parameters + _of_every_layer(model.named_buffers(), machine.fold), ledger)
     build(_grouped(trainable, _BUCKET_LIMITS if finds_unused else [sys.maxsize])[::-1])
     model.register_forward_pre_hook(before_forward)
     return model
+
+
+def _of_every_layer(named: Iterable[tuple[str, Tensor]], fold: Fold | None) -> list[Tensor]:
+    """Buckets span layers, so the tensors of those that were cut take their places in the order again."""
+
+    def stands_for_others(item: tuple[str, Tensor]) -> bool:
+        return fold is not None and fold.side(plain_name(item[0])) == 0
+
+    tensors: list[Tensor] = []
+    for repeated, run in groupby(named, stands_for_others):
+        times = 1 + fold.copies if fold and repeated else 1
+        tensors += [tensor for _, tensor in run] * times
+    return tensors
 
 
 def _broadcast(tensors: list[Tensor], ledger: Ledger) -> None:

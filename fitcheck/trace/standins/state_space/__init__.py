@@ -13,12 +13,13 @@ import torch
 from transformers.integrations import hub_kernels
 
 from fitcheck.trace.meta_machine import MetaMachine
+from fitcheck.trace.standins.state_space import chunk_loop, token_loop
 from fitcheck.trace.standins.state_space.kernels import STAND_INS
-from fitcheck.trace.standins.state_space.token_loop import run_folded
 from fitcheck.workload.patches import ANY_MODEL, moved, patch
 
 _DECORATOR = "use_kernel_func_from_hub_with_fallback"
-_LOOPS_OVER_TOKENS = "selective_scan_fn"
+_FOLDS = {"selective_scan_fn": token_loop.run_folded, "chunk_gated_delta_rule": chunk_loop.run_folded}
+"""For the kernels whose fallback is a loop in Python, as long as the sequence."""
 
 
 @contextmanager
@@ -47,8 +48,8 @@ def _instead(machine: MetaMachine, kernel: str, fallback: Callable[..., Any]) ->
         if fused and (stand_in := STAND_INS[kernel]):
             facts.unmeasured = True
             return stand_in(machine.recorder, *args, **kwargs)
-        if machine.takes_shortcuts and kernel == _LOOPS_OVER_TOKENS:
-            return run_folded(machine.ledger, fallback, *args, **kwargs)
+        if machine.takes_shortcuts and kernel in _FOLDS:
+            return _FOLDS[kernel](machine.ledger, fallback, *args, **kwargs)
         return fallback(*args, **kwargs)
 
     return run
