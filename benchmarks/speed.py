@@ -90,7 +90,9 @@ def beside_the_peer(name: str, lines: list[str], goal: int | None = None, show_s
     print_row(name, Cost(*map(median, zip(*costs, strict=True))), "fitcheck-llm", median(theirs), goal)
     if show_slowest:
         cost, line = max(zip(costs, lines, strict=True))
-        print_row(f"the slowest of those, `{line.removeprefix(QLORA + ' ')}`", cost, "fitcheck-llm", median(theirs), goal)
+        print_row(
+            f"the slowest of those, `{line.removeprefix(QLORA + ' ')}`", cost, "fitcheck-llm", median(theirs), goal
+        )
 
 
 def beside_the_imports(kind: str, lines: dict[str, str]) -> None:

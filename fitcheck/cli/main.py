@@ -31,6 +31,8 @@ COMMANDS = {
 }
 _MAY_USE_THE_GPU = ("run", "measure", "profile", "bench")
 _KINDS = {Unsupported: "unsupported", CommandFailed: "command_failed"}
+_MOST_PROCESSES = 4
+"""For a search, which seldom has more to try at once."""
 NO_ANSWER, INTERRUPTED = 2, 130
 
 
@@ -111,6 +113,7 @@ def run_without_a_gpu(arguments: list[str]) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # A trace computes only with small tensors, and on a busy machine their threads would spin, waiting for each other.
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("FITCHECK_PROCESSES", str(min(os.cpu_count() or 1, _MOST_PROCESSES)))
     # Collecting cycles among the libraries' objects, and unloading them at exit, would take a third of the time.
     gc.disable()
     return run(arguments)

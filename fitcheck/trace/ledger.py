@@ -132,7 +132,9 @@ class Ledger:
 
     def note_op(self, name: str, dtype: torch.dtype, flops: int, nbytes: int, launches: int = 1) -> None:
         if self.recording:
-            self.ops[Op(name, self.module, self.phase, dtype_name(dtype), flops, nbytes, self.line)] += launches * self.repeats
+            self.ops[Op(name, self.module, self.phase, dtype_name(dtype), flops, nbytes, self.line)] += (
+                launches * self.repeats
+            )
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,15 +1,18 @@
 """What else would fit, or what to change so that this does. Every figure is a trace's."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
 from fitcheck.analysis.search import sizes
 from fitcheck.analysis.search.levers import code_lines
 from fitcheck.analysis.search.trials import Changes, Trials
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Advice, Change, Estimate, Verdict
 from fitcheck.spec.techniques.entry import Lever
 
+_SMALLER_BATCH, _SHORTER = "a smaller batch with accumulation", "shorter sequences"
 _LEAST_SAVING_MIB = 1
 """Savings are printed in whole MiB."""
 
@@ -25,27 +28,29 @@ class Advisor:
         return self._room() if answer.verdict is Verdict.FITS else self._remedies(answer)
 
     def _room(self) -> Advice:
+        batches, lengths = sizes.batches(self.job), sizes.lengths(self.job, self.request.model.context_length)
+        searches = [("a larger batch", "batch_size", batches), ("longer sequences", "seq_len", lengths)]
+        tasks = [(title, partial(self.trials.largest, {}, title, *search)) for title, *search in searches]
         advice = Advice()
-        if batch := self.trials.largest({}, "a larger batch", "batch_size", sizes.batches(self.job)):
-            advice.max_batch_size = batch.job.batch_size
-            self.trials.best_so_far = f"batch {advice.max_batch_size:,}"
-        lengths = sizes.lengths(self.job, self.request.model.context_length)
-        if length := self.trials.largest({}, "longer sequences", "seq_len", lengths):
-            advice.max_seq_len = length.job.seq_len
+        for (_, option, _), found in zip(searches, self.trials.side_by_side(tasks), strict=True):
+            if found:
+                setattr(advice, f"max_{option}", getattr(found.job, option))
+                self.trials.best_so_far = f"{found.job.batch_size:,} × {found.job.seq_len:,}"
         return advice
 
     def _remedies(self, answer: Estimate) -> Advice:
+        tasks: list[tuple[str, Callable[[], Change | None]]] = [
+            (_SMALLER_BATCH, partial(self._smaller_batch, answer)),
+            (_SHORTER, partial(self._shorter, answer)),
+            *((lever.title, partial(self._try, lever, answer)) for lever in self.trials.levers({}, answer)),
+        ]
         helpful: list[Change] = []
-        for lever in [*self._smaller_batch(), *self.trials.levers({}, answer), *self._shorter(answer)]:
-            after = self.trials.attempt(lever.options, lever.title)
-            if after is None:
-                continue
-            change = self._change(lever, answer, after)
+        for change in filter(None, self.trials.side_by_side(tasks)):
             if change.saving_mib >= _LEAST_SAVING_MIB or change.verdict is Verdict.FITS:
                 helpful.append(change)
                 best = min(helpful, key=lambda other: (other.verdict.severity, other.process_mib))
                 self.trials.best_so_far = f"{best.title}, {best.process_mib:,.0f} MiB"
-        helpful.sort(key=lambda change: (not change.keeps_result, change.verdict is not Verdict.FITS))
+        helpful.sort(key=_gentlest_first)
         one_is_enough = any(change.verdict is Verdict.FITS and change.keeps_result for change in helpful)
         return Advice(changes=helpful, combined=None if one_is_enough else self._combined(answer))
 
@@ -53,23 +58,30 @@ class Advisor:
         grad_accum = self.job.grad_accum * self.job.batch_size // batch_size
         return Lever(title, {"batch_size": batch_size, "grad_accum": grad_accum}, "a less busy GPU", True)
 
-    def _smaller_batch(self) -> list[Lever]:
-        """The largest divisor of the batch that fits, else 1, so that the effective batch stays the same."""
-        title, batch_size = "a smaller batch with accumulation", self.job.batch_size
-        divisors = [size for size in range(1, batch_size) if batch_size % size == 0]
-        if not divisors or not self.trials.attempt(self._accumulating(1, title).options, title):
-            return []
-        found = sizes.largest(lambda size: self.trials.ask(self._accumulating(size, title).options, title), 1, divisors)
-        return [self._accumulating(found.job.batch_size if found else 1, title)]
+    def _try(self, lever: Lever, before: Estimate) -> Change | None:
+        after = self.trials.attempt(lever.options, lever.title)
+        return self._change(lever, before, after) if after else None
 
-    def _shorter(self, answer: Estimate) -> list[Lever]:
-        title = "shorter sequences"
-        if answer.predicted.after_load_allocated_mib > answer.gpu.capacity_mib:
-            return []
-        found = self.trials.largest({}, title, "seq_len", sizes.lengths_up_to(self.job.seq_len))
+    def _smaller_batch(self, before: Estimate) -> Change | None:
+        """The largest divisor of the batch that fits, else 1, so that the effective batch stays the same."""
+        batch_size = self.job.batch_size
+        divisors = [size for size in range(1, batch_size) if batch_size % size == 0]
+        levers = {size: self._accumulating(size, _SMALLER_BATCH) for size in divisors}
+        if not levers or not self.trials.attempt(levers[1].options, _SMALLER_BATCH):
+            return None
+        found = sizes.largest(lambda size: self.trials.ask(levers[size].options, _SMALLER_BATCH), 1, divisors)
+        return self._try(levers[found.job.batch_size if found else 1], before)
+
+    def _shorter(self, before: Estimate) -> Change | None:
+        if before.predicted.after_load_allocated_mib > before.gpu.capacity_mib:
+            return None
+        try:
+            found = self.trials.largest({}, _SHORTER, "seq_len", sizes.lengths_up_to(self.job.seq_len))
+        except FitcheckError:  # The model takes no shorter input.
+            return None
         if found is None:
-            return []
-        return [Lever(title, {"seq_len": found.job.seq_len}, "longer samples are cut", False)]
+            return None
+        return self._try(Lever(_SHORTER, {"seq_len": found.job.seq_len}, "longer samples are cut", False), before)
 
     def _combined(self, answer: Estimate) -> Change | None:
         """Several changes that fit together, none of which can be left out."""
@@ -115,6 +127,10 @@ class Advisor:
             recipe_lines=self.trials.recipe_lines(options),
             code_lines=code_lines(options),
         )
+
+
+def _gentlest_first(change: Change) -> tuple[bool, bool, bool]:
+    return not change.keeps_result, change.verdict is not Verdict.FITS, change.title == _SHORTER
 
 
 def _options(chosen: list[Lever]) -> Changes:

@@ -1,6 +1,8 @@
 """Searches settings, sizes or cards, and puts what fits into a Plan. Options that the user gave are never changed."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
@@ -9,7 +11,7 @@ from fitcheck.analysis.search.levers import code_lines
 from fitcheck.analysis.search.trials import Found, Trials
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.gpu import Card
-from fitcheck.spec.plan import Choice, Plan, PlanSettings
+from fitcheck.spec.plan import Cell, Choice, Plan, PlanSettings
 
 _SECONDS_IN_AN_HOUR = 3600
 
@@ -26,24 +28,30 @@ class Planner:
         self.device = estimator.device(request.job)
 
     def plan(self) -> Plan:
-        found = self._search()
-        plan = Plan(
+        found, cells, map_choice = self._search(), list[Cell](), None
+        if self.settings.search == "settings" and found:
+            fastest = found[0]
+            tasks: list[tuple[str, Callable[[], Any]]] = [
+                ("fewer checkpoints", partial(settings.fewest_checkpoints, self.trials, fastest)),
+                ("other sizes", partial(size_map.cells, self.trials, fastest.changes, _tokens(fastest))),
+            ]
+            with_fewer_checkpoints, cells = self.trials.side_by_side(tasks)
+            if with_fewer_checkpoints:  # It suits one size only, so the map is never for it.
+                found = sorted([*found, with_fewer_checkpoints], key=settings.speed, reverse=True)
+            map_choice = found.index(fastest) + 1
+        elif self.settings.search in ("batch", "seq-len"):
+            cells = size_map.cells(self.trials, {}, _tokens(found[0]) if found else 0)
+        return Plan(
             model_id=self.request.model.id,
             gpu=Card.of(self.device.gpu, self.device.chosen),
             search=self.settings.search,
             job=self.request.job,
             choices=[self._choice(one) for one in found],
+            map=cells,
+            map_choice=map_choice,
             notes=[] if found else [self._way_out()],
             warnings=self.request.warnings,
         )
-        if plan.search in ("batch", "seq-len"):
-            plan.map = size_map.cells(self.trials, {})
-        elif plan.search == "settings":
-            for number, one in enumerate(found, 1):
-                if "checkpoint_layers" not in one.changes:  # A count of checkpointed layers suits one size only.
-                    plan.map, plan.map_choice = size_map.cells(self.trials, one.changes), number
-                    break
-        return plan
 
     def _search(self) -> list[Found]:
         job = self.request.job
@@ -91,3 +99,7 @@ class Planner:
             if self.settings.price_per_hour is not None:
                 choice.cost = choice.hours * self.settings.price_per_hour * choice.job.num_gpus
         return choice
+
+
+def _tokens(found: Found) -> int:
+    return found.answer.job.batch_size * found.answer.job.seq_len

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import combinations
+from typing import NamedTuple
 
 from fitcheck.analysis.search import sizes
 from fitcheck.analysis.search.trials import Changes, Found, Trials
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Verdict
+from fitcheck.spec.job import Job
 from fitcheck.spec.techniques.entry import Lever
 
 # The techniques say what they could save. These say what a plan does with a lever, by the option that it changes.
@@ -23,23 +25,36 @@ _MOST_LAYERS_CHECKPOINTED = 0.75
 """Beyond this share, sparing the other layers gains too little to be worth lines of code."""
 
 
+class _Setting(NamedTuple):
+    variant: list[Lever]
+    savers: list[Lever]
+
+    def saves_less_than(self, other: "_Setting") -> bool:
+        return self.variant == other.variant and all(saver in other.savers for saver in self.savers)
+
+
 def fastest_first(trials: Trials) -> list[Found]:
     base, offered = _starting_point(trials)
     savers = [lever for lever in offered if lever.options.keys() & _MIXED]
     if "grad_checkpoint" not in trials.fixed:
         savers.insert(0, _CHECKPOINTING)
     found: list[Found] = []
-    for variant in _variants(offered):
-        for one in _with_savers(trials, base, variant, savers):
-            found.append(one)
-            found.sort(key=_speed, reverse=True)
-            trials.best_so_far = f"{found[0].title}, batch {found[0].answer.job.batch_size:,}"
-    if found and (partial := _fewest_checkpoints(trials, found[0])):
-        found.append(partial)
-    return sorted(found, key=_speed, reverse=True)
+    missed: list[_Setting] = []
+    # From the most savers to the fewest: what does not fit with a saver does not fit without it.
+    for count in range(len(savers), -1, -1):
+        mixes = [_Setting(variant, list(mix)) for variant in _variants(offered) for mix in combinations(savers, count)]
+        hopeful = [setting for setting in mixes if not any(setting.saves_less_than(other) for other in missed)]
+        tasks = [_search(trials, base, setting) for setting in hopeful]
+        for setting, outcome in zip(hopeful, trials.side_by_side(tasks), strict=True):
+            if outcome is Verdict.OOM:
+                missed.append(setting)
+            elif isinstance(outcome, Found):
+                found = sorted([*found, outcome], key=speed, reverse=True)
+                trials.best_so_far = f"{found[0].title}, batch {found[0].answer.job.batch_size:,}"
+    return found
 
 
-def _speed(found: Found) -> float:
+def speed(found: Found) -> float:
     """On a card of unknown speed, the larger batch counts as the faster."""
     return found.tokens_per_second or found.answer.job.batch_size
 
@@ -49,16 +64,16 @@ def _starting_point(trials: Trials) -> tuple[Changes, list[Lever]]:
     job = trials.request.job
     half = trials.estimator.device(job).gpu.half
     base = trials.unfixed({"precision": half}) if job.precision == "bf16" else {}
-    if not trials.request.can_change(base):
+    if not trials.allows(base):
         base = {}
-    probe = base | trials.unfixed(_CHECKPOINTING.options)  # The search would trace this one anyway.
+    probe = base | trials.unfixed(_CHECKPOINTING.options)
     if trials.attempt(probe, "the job") is None:
         probe = base
     answer = trials.ask(probe, "the job")  # What is wrong with the job itself is the user's to hear.
     offered = [
         lever
         for lever in trials.levers(probe, answer)
-        if not lever.options.keys() & trials.fixed and trials.request.can_change(base | lever.options)
+        if not lever.options.keys() & trials.fixed and trials.allows(base | lever.options)
     ]
     for lever in offered:
         if lever.options.keys() & _ALWAYS_TAKEN and trials.attempt(probe | lever.options, lever.title):
@@ -72,31 +87,32 @@ def _variants(offered: list[Lever]) -> list[list[Lever]]:
     return [[], *([lever] for lever in last.values() if not lever.keeps_result)]
 
 
-def _with_savers(trials: Trials, base: Changes, variant: list[Lever], savers: list[Lever]) -> Iterator[Found]:
-    """From the most savers to the fewest: what does not fit with a saver does not fit without it."""
-    missed: list[tuple[Lever, ...]] = []
-    for count in range(len(savers), -1, -1):
-        for mix in combinations(savers, count):
-            if any(all(saver in more for saver in mix) for more in missed):
-                continue
-            changes = base | trials.unfixed({"grad_checkpoint": False})
-            for lever in (*variant, *mix):
-                changes |= lever.options
-            title = _title(trials, changes, [*variant, *mix])
-            if title is None or trials.attempt(changes, title) is None:
-                continue
-            if one := _at_largest_batch(trials, title, changes):
-                yield one
-            else:
-                missed.append(mix)
+def _search(trials: Trials, base: Changes, setting: _Setting) -> tuple[str, Callable[[], Found | Verdict | None]]:
+    """A title, and the task that gives the setting at its largest batch: OOM if none fits, None if it is refused."""
+    chosen = [*setting.variant, *setting.savers]
+    changes = base | trials.unfixed({"grad_checkpoint": False})
+    for lever in chosen:
+        changes |= lever.options
+    if not trials.allows(changes):
+        return "the next setting", lambda: None
+    title = _title(trials.request.job_with(changes), chosen)
+
+    def at_largest_batch() -> Found | Verdict | None:
+        job = trials.request.job
+        batches = [job.batch_size] if "batch_size" in trials.fixed else sizes.batches(job)
+        try:
+            best = trials.largest(changes, title, "batch_size", batches)
+        except FitcheckError:
+            return None
+        if best is None:
+            return Verdict.OOM
+        return Found(title, changes | trials.unfixed({"batch_size": best.job.batch_size}), best)
+
+    return title, at_largest_batch
 
 
-def _title(trials: Trials, changes: Changes, chosen: list[Lever]) -> str | None:
-    """Such as "QLoRA, checkpointing, fused loss". None where the changes contradict the job."""
-    try:
-        job = trials.request.job_with(changes)
-    except FitcheckError:
-        return None
+def _title(job: Job, chosen: list[Lever]) -> str:
+    """Such as "QLoRA, checkpointing, fused loss"."""
     parts = ["LoRA" if job.quant == "none" else "QLoRA"]
     if job.no_lora:
         parts = ["full fine-tuning"]
@@ -106,22 +122,12 @@ def _title(trials: Trials, changes: Changes, chosen: list[Lever]) -> str | None:
     return ", ".join(parts)
 
 
-def _at_largest_batch(trials: Trials, title: str, changes: Changes) -> Found | None:
-    if "batch_size" in trials.fixed:
-        best = trials.fitting(changes, title)
-    else:
-        best = trials.largest(changes, title, "batch_size", sizes.batches(trials.request.job))
-    if best is None:
-        return None
-    return Found(title, changes | trials.unfixed({"batch_size": best.job.batch_size}), best)
-
-
-def _fewest_checkpoints(trials: Trials, fastest: Found) -> Found | None:
+def fewest_checkpoints(trials: Trials, fastest: Found) -> Found | None:
     """A job that just misses without checkpointing need not recompute every layer."""
     request = trials.request
     layers = request.model.text_config.get("num_hidden_layers")
     is_one_stack = isinstance(layers, int) and not request.model.config.get("is_encoder_decoder")
-    if not fastest.changes.get("grad_checkpoint") or not is_one_stack or request.recipes:
+    if not fastest.changes.get("grad_checkpoint") or not is_one_stack or request.recipe:
         return None
     changes = fastest.changes | trials.unfixed({"batch_size": request.job.batch_size})
     with_all = trials.ask(changes, fastest.title).predicted

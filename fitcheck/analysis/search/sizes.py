@@ -22,7 +22,7 @@ _USABLE_SHARE = 0.9
 _LONGEST_LEAP = 64
 """A line through small sizes says little about sizes more than this many times larger."""
 _GUESSES_ALONG_THE_LINE = 2
-_FIRST_STRIDE_SHARE = 1 / 32
+_FIRST_STRIDE_SHARE = 1 / 48
 
 
 class _Peak(NamedTuple):
@@ -53,11 +53,14 @@ def largest_batch(ask: Callable[[Job], Estimate], job: Job) -> Estimate | None:
     return largest(lambda size: ask(job.but(batch_size=size)), job.batch_size, batches(job))
 
 
-def largest(ask: Callable[[int], Estimate], start: int, sizes: Sizes) -> Estimate | None:
-    """The estimate at a size that fits while the next one does not, or None if the smallest does not."""
+def largest(ask: Callable[[int], Estimate], start: int, sizes: Sizes, starts_near: bool = False) -> Estimate | None:
+    """The estimate at a size that fits while the next one does not, or None if the smallest does not.
+
+    `starts_near` says that the edge is probably at `start` or beside it.
+    """
     fits, misses = -1, len(sizes)  # The indices between which the edge lies.
     index = max(0, bisect_right(sizes, start) - 1)
-    best = None
+    best, strides = None, 0
     peaks: list[_Peak] = []
     while misses - fits > 1:
         try:
@@ -71,9 +74,10 @@ def largest(ask: Callable[[int], Estimate], start: int, sizes: Sizes) -> Estimat
         else:
             misses = index
         peaks.append(_Peak(sizes[index], answer.predicted.peak_allocated_mib))
-        guess = _along_the_line(sizes, peaks, answer)
+        guess = None if starts_near else _along_the_line(sizes, peaks, answer)
         if guess is None:
-            guess = _by_strides(index, fits, misses, len(peaks))
+            guess = _by_strides(index, fits, misses, strides)
+            strides += 1
         index = min(max(guess, fits + 1), misses - 1)
     return best
 
@@ -91,9 +95,9 @@ def _along_the_line(sizes: Sizes, peaks: list[_Peak], latest: Estimate) -> int |
     return bisect_left(sizes, min(size, _LONGEST_LEAP * last.size)) - 1
 
 
-def _by_strides(index: int, fits: int, misses: int, asked: int) -> int:
+def _by_strides(index: int, fits: int, misses: int, taken: int) -> int:
     """Away from the last answer in strides that double, and by halves once the edge is enclosed."""
-    doublings = max(0, asked - _GUESSES_ALONG_THE_LINE - 1)
+    doublings = max(0, taken - 1)  # The edge is most often within two strides.
     stride = max(1, int(index * _FIRST_STRIDE_SHARE)) << doublings
     middle = (fits + misses) // 2
     if index == fits:

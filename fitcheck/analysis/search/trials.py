@@ -1,15 +1,19 @@
 """Puts changes of the user's job to the estimator. Plans and advice ask nothing in any other way."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
-from fitcheck.analysis.search import sizes
+from fitcheck.analysis.search import processes, sizes
 from fitcheck.analysis.search.levers import levers
+from fitcheck.analysis.search.processes import Outcome
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate, Verdict
-from fitcheck.spec.job import SHORTHANDS, Job
+from fitcheck.spec.job import SHORTHANDS
 from fitcheck.spec.techniques.entry import Lever
 
 Changes = dict[str, Any]
@@ -38,7 +42,7 @@ class Trials:
         self.fixed = {*request.fixed, *implied}
         """The options that the user gave, and those that follow from them."""
         self.best_so_far = ""
-        self._progress = progress
+        self._progress, self._pid = progress, os.getpid()
         self._answers: dict[str, Estimate] = {}
 
     def remember(self, answer: Estimate) -> None:
@@ -49,7 +53,7 @@ class Trials:
         job = self.request.job_with(changes)
         key = job.model_dump_json()
         if key not in self._answers:
-            self._announce(title, job)
+            self._announce(f"{title}, at {job.batch_size:,} × {job.seq_len:,}")
             self._answers[key] = self.request.qualify(self.estimator.estimate(job, self.engine, detail=False))
         return self._answers[key]
 
@@ -60,6 +64,14 @@ class Trials:
         except FitcheckError:
             return None
 
+    def allows(self, changes: Changes) -> bool:
+        """Whether the changes give a job at all, and the recipe's tool has keys for them."""
+        try:
+            self.request.job_with(changes)
+        except FitcheckError:
+            return False
+        return self.request.can_change(changes)
+
     def fitting(self, changes: Changes, title: str) -> Estimate | None:
         answer = self.attempt(changes, title)
         return answer if answer and answer.verdict is Verdict.FITS else None
@@ -67,7 +79,24 @@ class Trials:
     def largest(self, changes: Changes, title: str, option: str, among: sizes.Sizes) -> Estimate | None:
         """The estimate at the largest value of `option` that fits, with these changes made too."""
         start = getattr(self.request.job_with(changes), option)
-        return sizes.largest(lambda size: self.ask(changes | {option: size}, title), start, among)
+        hint = self._largest_by_formula(changes, option, start, among)
+        return sizes.largest(lambda size: self.ask(changes | {option: size}, title), hint or start, among, bool(hint))
+
+    def side_by_side(self, tasks: list[tuple[str, Callable[[], Outcome]]]) -> Iterator[Outcome]:
+        """The outcome of each titled task, in order. They may run in other processes."""
+
+        def with_its_answers(task: Callable[[], Outcome]) -> tuple[Outcome, dict[str, Estimate]]:
+            before = set(self._answers)
+            outcome = task()
+            return outcome, {key: answer for key, answer in self._answers.items() if key not in before}
+
+        outcomes = processes.run_all([partial(with_its_answers, task) for _, task in tasks])
+        with closing(outcomes):
+            for title, _ in tasks:
+                self._announce(title)
+                outcome, answers = next(outcomes)
+                self._answers |= answers
+                yield outcome
 
     def levers(self, made: Changes, answer: Estimate) -> list[Lever]:
         """What is left to change, once the changes in `made` are made. `answer` is their estimate."""
@@ -96,6 +125,20 @@ class Trials:
             return [*lines, f"# and drop {', '.join(overriding)}: an option wins over the file"]
         return lines
 
-    def _announce(self, title: str, job: Job) -> None:
-        news = f"Trying {title}, at {job.batch_size:,} × {job.seq_len:,}"
-        self._progress(f"{news}. Best so far: {self.best_so_far}" if self.best_so_far else news)
+    def _largest_by_formula(self, changes: Changes, option: str, start: int, among: sizes.Sizes) -> int | None:
+        """Where to start looking. None for a job that the formula does not cover."""
+
+        def ask(size: int) -> Estimate:
+            return self.estimator.estimate(self.request.job_with(changes | {option: size}), "formula", detail=False)
+
+        try:
+            found = sizes.largest(ask, start, among)
+        except FitcheckError:
+            return None
+        return getattr(found.job, option) if found else among[0]
+
+    def _announce(self, title: str) -> None:
+        if os.getpid() == self._pid:  # A fork must leave the caller's display alone.
+            self._progress(
+                f"Trying {title}. Best so far: {self.best_so_far}" if self.best_so_far else f"Trying {title}"
+            )
