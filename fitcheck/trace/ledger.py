@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fitcheck.replay.tape import HOST, Allocation, Mark, Op, Tape
 from fitcheck.spec.facts import Facts
 from fitcheck.workload.anatomy import dtype_name, local
 
+_dtype_name = cache(dtype_name)
 _KIND_BY_PHASE = {"load": "weight", "optimizer": "optimizer"}
 
 
@@ -132,7 +134,7 @@ class Ledger:
 
     def note_op(self, name: str, dtype: torch.dtype, flops: int, nbytes: int, launches: int = 1) -> None:
         if self.recording:
-            self.ops[Op(name, self.module, self.phase, dtype_name(dtype), flops, nbytes, self.line)] += (
+            self.ops[Op(name, self.module, self.phase, _dtype_name(dtype), flops, nbytes, self.line)] += (
                 launches * self.repeats
             )
 
@@ -148,7 +150,7 @@ class Ledger:
     def close(self) -> Tape:
         self.entries.clear()
         allocations = [
-            Allocation(it.nbytes, it.shape, dtype_name(it.dtype), it.op, it.module, it.kind, it.stream, it.line)
+            Allocation(it.nbytes, it.shape, _dtype_name(it.dtype), it.op, it.module, it.kind, it.stream, it.line)
             for it in self.recorded
         ]
         ops = [op._replace(calls=calls) for op, calls in self.ops.items()]

@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
             return self._run_on_host(op, operator, args, kwargs, inputs)
         if self.before_tracked_work and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             self.before_tracked_work()
-        outcome = _OUTCOMES.get(key) if inputs else None
+        outcome = _OUTCOMES.get(key) if inputs or "dtype" in kwargs else None  # Else the default dtype decides.
         if outcome and outcome.remake:
             result = outcome.remake(inputs)
         else:
@@ -206,7 +206,7 @@ class Recorder(TorchDispatchMode):
         unchanged = before == [tensor.shape for tensor in inputs]
         outputs = shapes.outputs_of(result)
         return result, _Outcome(
-            shapes.remaker(result, inputs) if unchanged and inputs else None,
+            shapes.remaker(result, inputs) if unchanged else None,
             [nbytes for nbytes in operator.scratch(*args, **kwargs) if nbytes] if operator.scratch else [],
             work.flops(op, args, kwargs, result),
             work.traffic(operator.name, inputs, outputs),

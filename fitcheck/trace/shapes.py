@@ -7,6 +7,9 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 _META = torch.device("meta")
+# Every argument of every operator is tested against these, the cheapest test first.
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_SEQUENCES, _OPAQUE = (list, tuple), (torch.ScriptObject, torch.UntypedStorage)
 Remake = Callable[[list[torch.Tensor]], Any]
 
 
@@ -14,21 +17,26 @@ def signature(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """A hashable account of the arguments. The tensors among them are appended to `tensors`."""
     parts: list[Any] = []
     for value in values:
-        if isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind in _SCALARS:
+            parts.append((kind, value))
+        elif isinstance(value, torch.Tensor):
             tensors.append(value)
             parts.append((value.shape, value.stride(), value.dtype))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             parts.append(signature(value, tensors))
-        elif isinstance(value, torch.ScriptObject | torch.UntypedStorage):
+        elif isinstance(value, _OPAQUE):
             parts.append(None)
         else:
-            parts.append((type(value), value))
+            parts.append((kind, value))
     return tuple(parts)
 
 
 def outputs_of(result: Any) -> list[torch.Tensor]:
     if isinstance(result, torch.Tensor):
         return [result]
+    if type(result) in _SEQUENCES and all(type(item) is torch.Tensor for item in result):
+        return list(result)
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 

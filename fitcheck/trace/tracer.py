@@ -12,7 +12,7 @@ from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.target import Target
-from fitcheck.trace import folding, lookup
+from fitcheck.trace import folding, lookup, views
 from fitcheck.trace.defaults import torch_defaults
 from fitcheck.trace.kernels import bnb
 from fitcheck.trace.meta_machine import MetaMachine
@@ -81,6 +81,8 @@ def tracing(blueprint: Blueprint, machine: MetaMachine) -> Iterator[None]:
         stack.enter_context(bnb.without_a_driver(recorder))
         for installed in lookup.hooks(job, "installed"):
             stack.enter_context(installed(machine, modules))
+        if machine.takes_shortcuts and not (job.fsdp or blueprint.needs_own_code):
+            stack.enter_context(views.unwatched())
         stack.enter_context(recording(recorder, modules))
         yield
 

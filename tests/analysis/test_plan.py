@@ -72,6 +72,17 @@ def test_a_recipe_gets_its_own_keys(model, tmp_path):
     assert exit_code(choice.command) == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_forks_find_what_one_process_finds(model, monkeypatch):
+    def advice():
+        return fitcheck.estimate(model, **CARD, batch_size=8, engine="formula", advise=True).advice
+
+    alone = advice()
+    monkeypatch.setenv("FITCHECK_PROCESSES", "2")
+    assert len(alone.changes) > 2
+    assert advice() == alone
+
+
 def test_nothing_fits(model, cli):
     outcome = cli("plan", model, "--vram-mib 500")
     assert outcome.code == 1

@@ -33,6 +33,8 @@ def counters(tape):
         ("llama", {"no_lora": True, "attn_impl": "eager"}),
         ("llama", {"loop": "trainer", "autocast": "bf16", "grad_accum": 2, "eval_batch_size": 2}),
         ("llama", {"no_lora": True, "parallel": "fsdp2", "num_gpus": 4, "grad_checkpoint": True}),
+        ("llama", {"no_lora": True, "num_gpus": 2}),
+        ("llama", {"num_gpus": 2, "loop": "trainer", "grad_accum": 2}),
         ("qwen3_moe", {"lora_targets": "all-linear"}),
         ("gemma3_text", {"grad_checkpoint": True}),
     ],
@@ -69,6 +71,21 @@ def test_a_folded_token_loop_holds_the_same_bytes_and_its_band_covers_the_layout
     assert count_live_bytes(folded).peak.peak_allocated == count_live_bytes(plain).peak.peak_allocated
     judged = judge(folded, AllocConf(), 1 << 40, Margins(0, 0, *doubts.shares(doubts.of_a_trace(job, folded.facts))))
     assert judged.low_bytes <= replay(plain).peak_reserved <= judged.high_bytes
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora_targets": "all-linear"}, {"grad_checkpoint": True, "no_lora": True}], ids=str
+)
+def test_a_folded_chunk_loop_holds_the_same_bytes_and_does_the_same_work(options):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = tiny.model("qwen3_5_text", **heads)
+    job = Job.of(seq_len=750, batch_size=2, **options)
+    folded, plain = (trace(model, job, AMPERE, fold=fold) for fold in (True, False))
+    assert len(folded.allocations) < len(plain.allocations)
+    peaks = [[span.peak_allocated for span in count_live_bytes(tape).spans] for tape in (folded, plain)]
+    assert peaks[0] == peaks[1]
+    assert sum(op.flops * op.calls for op in folded.ops) == sum(op.flops * op.calls for op in plain.ops)
+    assert replay(folded).peak_reserved == pytest.approx(replay(plain).peak_reserved, rel=0.02)
 
 
 @pytest.mark.parametrize("options", [{}, {"attn_impl": "eager", "grad_checkpoint": True}, {"qlora": True}], ids=str)
