@@ -1,11 +1,12 @@
 """Cuts a model down to a few layers of each kind. `replay.unfold` puts the others back into the tape."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from torch import nn
 
-from fitcheck.replay.tape import Fold, Tape
+from fitcheck.replay.tape import Fold, Tape, layer_index
 from fitcheck.replay.unfold import NotPeriodic
 from fitcheck.workload import anatomy
 
@@ -35,8 +36,50 @@ def plan_fold(model: Any, margin: int) -> Fold | None:
     return best if best.copies > 0 else None
 
 
-def cut(model: Any, fold: Fold) -> None:
-    del model.get_submodule(fold.stack)[-fold.copies * fold.period :]
+def split_fold(fold: Fold, treatments: list[Any], margin: int) -> list[Fold]:
+    """One fold for each run of layers that the job treats alike, such as those on one card.
+
+    `treatments` has an entry for each layer. The folds number the layers as they are once all the cuts are made.
+    """
+    folds: list[Fold] = []
+    start = removed = 0
+    for _, run in groupby(treatments):
+        end = start + len(list(run))
+        first = max(fold.first, start + margin)
+        copies = (end - margin - first) // fold.period - 2
+        if copies > 0:
+            folds.append(Fold(fold.stack, first - removed, fold.period, copies))
+            removed += copies * fold.period
+        start = end
+    return folds
+
+
+def kept_layers(count: int, folds: list[Fold]) -> list[int]:
+    """For each layer of the cut model, the one of the whole model that it stands for."""
+    layers = list(range(count))
+    for fold in folds:
+        gap = fold.first + fold.period
+        del layers[gap : gap + fold.copies * fold.period]
+    return layers
+
+
+def cut(model: Any, folds: list[Fold]) -> None:
+    """Whole periods go from the end, which leaves the same kinds of layer as cutting them from the middle would."""
+    for fold in folds:
+        del model.get_submodule(fold.stack)[-fold.copies * fold.period :]
+
+
+def renumbered(placement: dict[str, int], stack: str, kept: list[int]) -> dict[str, int]:
+    """A device map for the cut model."""
+    new_index = {layer: index for index, layer in enumerate(kept)}
+    moved = {}
+    for name, card in placement.items():
+        layer = layer_index(stack, name)
+        if layer is None:
+            moved[name] = card
+        elif layer in new_index:
+            moved[name.replace(f"{stack}.{layer}", f"{stack}.{new_index[layer]}", 1)] = card
+    return moved
 
 
 def grow_joins(tape: Tape, fold: Fold, joins: list[tuple[int, list[tuple[str, int]]]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fitcheck.replay.cards import card_of
 from fitcheck.replay.tape import HOST, Fold
 from fitcheck.spec.errors import Unsupported
 from fitcheck.spec.job import Job
@@ -25,7 +26,9 @@ class MetaMachine:
     def __init__(self, recorder: Recorder, job: Job, takes_shortcuts: bool = False, may_fold: bool = False) -> None:
         self.recorder, self.ledger, self.target = recorder, recorder.ledger, recorder.target
         self.job, self.takes_shortcuts, self.may_fold = job, takes_shortcuts, may_fold
-        self.fold: Fold | None = None
+        self.folds: list[Fold] = []
+        self.kept_layers: list[int] = []
+        """Where there are folds: the whole model's number for each layer that is traced."""
         self.second_step_is_typical = True
         """A stand-in clears this if it does something in the second step that it never does again."""
         self.before_mark: Callable[[str], None] | None = None
@@ -41,12 +44,11 @@ class MetaMachine:
         form = self._packed_format(blueprint)
         final_bytes = loading.final_bytes(model, four_bit=bnb is not None and bnb.load_in_4bit)
         self._describe(model, blueprint, final_bytes)
-        self.fold = folding.plan_fold(model, self.job.parallel_entry.unlike_layers) if self.may_fold else None
-        if self.fold:
-            folding.cut(model, self.fold)
-        self.adopt(model)
         for before_load in lookup.hooks(self.job, "before_load"):
             before_load(self, model, blueprint)
+        if self.may_fold:
+            self._fold(model)
+        self.adopt(model)
         spread = ledger.facts.device_map is not None
         if form:
             packed.pack(model, form, ledger)
@@ -95,6 +97,19 @@ class MetaMachine:
 
     def instead_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lookup.namesake(function)
+
+    def _fold(self, model: nn.Module) -> None:
+        facts, margin = self.ledger.facts, self.job.parallel_entry.unlike_layers
+        whole = folding.plan_fold(model, margin)
+        if whole is None:
+            return
+        placement, checkpointed = facts.device_map or {"": 0}, self.job.checkpoint_layers or 0
+        treatments = [(card_of(placement, f"{facts.stack}.{at}"), at < checkpointed) for at in range(facts.layers)]
+        self.folds = folding.split_fold(whole, treatments, margin)
+        self.kept_layers = folding.kept_layers(facts.layers, self.folds)
+        folding.cut(model, self.folds)
+        if facts.device_map:
+            facts.device_map = folding.renumbered(facts.device_map, facts.stack, self.kept_layers)
 
     def _packed_format(self, blueprint: Blueprint) -> packed.Format | None:
         """How the checkpoint's weights stay packed on the GPU, if they do and bitsandbytes is not what packs them."""

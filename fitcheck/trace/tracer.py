@@ -1,9 +1,11 @@
 """From a model and a job to a Tape."""
 
 import gc
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fitcheck.replay.tape import Tape
@@ -48,23 +50,26 @@ def trace(
         machine.recorder.skewed_routing = skewed
         with tracing(step.blueprint, machine):
             tape = record(step, machine, prepare)
-        if machine.fold:
-            tape.fold = machine.fold
-            folding.grow_joins(tape, machine.fold, machine.recorder.joins)
+        for one in machine.folds:
+            folding.grow_joins(tape, one, machine.recorder.joins)
+        for one in machine.folds:  # A tape holds one fold, so all but the last are unfolded here.
+            tape = replace(unfold(tape), fold=one)
+        if machine.folds:
             _check(tape)
         return tape
 
     if not gc.isenabled():
         gc.collect()  # The model of the trace before.
-    layers_are_alike = not (job.checkpoint_layers or job.images) and job.parallel_entry.treats_layers_alike(job)
     limit = model.context_length or job.seq_len
     too_long = f"it takes at most {limit:,} tokens. Use --seq-len {limit}." if job.seq_len > limit else ""
     with quiet(), torch_defaults(), naming_failures(model.id, too_long):
-        machine = MetaMachine(Recorder(target, scopes), job, takes_shortcuts=fold, may_fold=fold and layers_are_alike)
+        machine = MetaMachine(
+            Recorder(target, scopes), job, takes_shortcuts=fold, may_fold=fold and _may_fold(model, job)
+        )
         try:
             return attempt(machine)
         except Exception as error:  # The layers did not repeat, or the model's code missed those that were cut.
-            if machine.fold is None or isinstance(error, FitcheckError):
+            if not machine.folds or isinstance(error, FitcheckError):
                 raise
         return attempt(MetaMachine(Recorder(target, scopes), job, takes_shortcuts=fold))
 
@@ -90,6 +95,8 @@ def tracing(blueprint: Blueprint, machine: MetaMachine) -> Iterator[None]:
 def record(step: Step, machine: MetaMachine, prepare: Callable[[Any], None] | None = None) -> Tape:
     """Load, and step until the memory settles. The recorder must be on."""
     step.load()
+    if machine.folds and machine.job.checkpoint_layers:
+        _checkpoint_as_in_the_whole_model(step.base, machine)
     for after_load in lookup.hooks(machine.job, "after_load"):
         after_load(machine, step)
     if prepare:
@@ -103,6 +110,21 @@ def record(step: Step, machine: MetaMachine, prepare: Callable[[Any], None] | No
     machine.ledger.assumptions += step.notes
     _note_facts(step, machine)
     return machine.ledger.close()
+
+
+def _may_fold(model: Model, job: Job) -> bool:
+    if job.checkpoint_layers and job.sharded:  # The layers are wrapped by then.
+        return False
+    if job.images and "deepstack" in json.dumps(model.config):  # Image features are added to some layers only.
+        return False
+    return job.parallel_entry.treats_layers_alike(job)
+
+
+def _checkpoint_as_in_the_whole_model(model: Any, machine: MetaMachine) -> None:
+    """The workload counted the first layers among those that are left."""
+    for number, layer in zip(machine.kept_layers, model.get_submodule(machine.ledger.facts.stack), strict=True):
+        if number >= (machine.job.checkpoint_layers or 0):
+            layer.gradient_checkpointing = False
 
 
 def _check(tape: Tape) -> None:
@@ -119,9 +141,9 @@ def _label_what_is_kept(step: Step, machine: MetaMachine) -> None:
 
 
 def _note_facts(step: Step, machine: MetaMachine) -> None:
-    fold, facts = machine.fold, machine.ledger.facts
+    facts = machine.ledger.facts
     for size in step.sizes:
-        copies = 1 + fold.copies if fold and fold.side(size.name) == 0 else 1
+        copies = 1 + sum(fold.copies for fold in machine.folds if fold.side(size.name) == 0)
         facts.total_params += copies * size.elements
         if size.trained:
             facts.trainable_params += copies * size.elements

@@ -7,6 +7,7 @@ import tiny
 
 from fitcheck.analysis.estimate import doubts
 from fitcheck.analysis.estimate.verdict import Margins, judge
+from fitcheck.replay.cards import split_by_card
 from fitcheck.replay.interpolate import NotCovered, between
 from fitcheck.replay.player import count_live_bytes, replay
 from fitcheck.replay.tape import Tape
@@ -35,6 +36,7 @@ def counters(tape):
         ("llama", {"no_lora": True, "parallel": "fsdp2", "num_gpus": 4, "grad_checkpoint": True}),
         ("llama", {"no_lora": True, "num_gpus": 2}),
         ("llama", {"num_gpus": 2, "loop": "trainer", "grad_accum": 2}),
+        ("llama", {"checkpoint_layers": 5, "loop": "trainer"}),
         ("qwen3_moe", {"lora_targets": "all-linear"}),
         ("gemma3_text", {"grad_checkpoint": True}),
     ],
@@ -48,6 +50,23 @@ def test_folding_changes_no_counter(family, options):
     assert counters(folded) == counters(plain)
     assert folded.facts == plain.facts
     assert sum(op.flops * op.calls for op in unfold(folded).ops) == sum(op.flops * op.calls for op in plain.ops)
+
+
+def test_folding_changes_no_counter_of_any_card():
+    model = tiny.model(num_hidden_layers=14, **WIDE | {"vocab_size": 4000})
+    job = Job.of(seq_len=256, parallel="device-map", num_gpus=2, vram_mib=4000, qlora=True)
+    folded, plain = trace(model, job, AMPERE), trace(model, job, AMPERE, fold=False)
+    assert len(folded.facts.device_map) <= len(plain.facts.device_map) - 4
+    cards = [split_by_card(unfold(tape), tape.facts.device_map).values() for tape in (folded, plain)]
+    assert [counters(card) for card in cards[0]] == [counters(card) for card in cards[1]]
+
+
+def test_folding_changes_no_counter_with_images():
+    text = tiny.CONFIGS["qwen2_5_vl"]["text_config"] | {"num_hidden_layers": 6}
+    model, job = tiny.model("qwen2_5_vl", text_config=text), Job.of(seq_len=128, images=1, image_size="112x112")
+    folded, plain = trace(model, job, AMPERE), trace(model, job, AMPERE, fold=False)
+    assert folded.fold.copies > 0
+    assert counters(folded) == counters(plain)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class ParallelEntry(Technique):
 
     def treats_layers_alike(self, job: Job) -> bool:
         """Whether a trace may leave out repeated layers. It may not where buffers are sized by the whole model."""
-        return job.num_gpus == 1 and not self.shards
+        return not self.shards
 
     def loading_bytes(self, job: Job, facts: Facts) -> int:
         """The host RAM that the processes of one machine take while they load."""
@@ -55,9 +55,6 @@ class ParallelEntry(Technique):
 
 class Ddp(ParallelEntry):
     name = module = "ddp"
-
-    def treats_layers_alike(self, job: Job) -> bool:
-        return True
 
 
 class _FullySharded(ParallelEntry):

@@ -29,7 +29,7 @@ def replicate(machine: MetaMachine, model: nn.Module, finds_unused: bool) -> nn.
     """
     ledger = machine.ledger
     machine.second_step_is_typical = False
-    parameters = _of_every_layer(model.named_parameters(), machine.fold)
+    parameters = _of_every_layer(model.named_parameters(), machine.folds)
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     buckets: list[Entry] = []
     settled = finds_unused
@@ -47,22 +47,21 @@ def replicate(machine: MetaMachine, model: nn.Module, finds_unused: bool) -> nn.
         if ledger.phase == "forward" and not any(op.name.startswith("collective") for op in ledger.ops):
             ledger.note_op("collective allreduce", torch.uint8, 0, 2 * sum(bucket.nbytes for bucket in buckets))
 
-    _broadcast(parameters + _of_every_layer(model.named_buffers(), machine.fold), ledger)
+    _broadcast(parameters + _of_every_layer(model.named_buffers(), machine.folds), ledger)
     build(_grouped(trainable, _BUCKET_LIMITS if finds_unused else [sys.maxsize])[::-1])
     model.register_forward_pre_hook(before_forward)
     return model
 
 
-def _of_every_layer(named: Iterable[tuple[str, Tensor]], fold: Fold | None) -> list[Tensor]:
+def _of_every_layer(named: Iterable[tuple[str, Tensor]], folds: list[Fold]) -> list[Tensor]:
     """Buckets span layers, so the tensors of those that were cut take their places in the order again."""
 
-    def stands_for_others(item: tuple[str, Tensor]) -> bool:
-        return fold is not None and fold.side(plain_name(item[0])) == 0
+    def repeated_by(item: tuple[str, Tensor]) -> Fold | None:
+        return next((fold for fold in folds if fold.side(plain_name(item[0])) == 0), None)
 
     tensors: list[Tensor] = []
-    for repeated, run in groupby(named, stands_for_others):
-        times = 1 + fold.copies if fold and repeated else 1
-        tensors += [tensor for _, tensor in run] * times
+    for fold, run in groupby(named, repeated_by):
+        tensors += [tensor for _, tensor in run] * (1 + fold.copies if fold else 1)
     return tensors
 
 
