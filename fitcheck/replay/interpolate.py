@@ -7,7 +7,7 @@ them. Along one axis each dimension of each tensor is then a straight line, and 
 import math
 from dataclasses import replace
 
-from fitcheck.replay.tape import Allocation, Tape
+from fitcheck.replay.tape import Allocation, Op, Tape
 
 LENGTH_GRID = 128
 """Attention kernels pad to divisors of this, so their buffers are straight lines only on its multiples."""
@@ -20,28 +20,30 @@ class NotCovered(Exception):
 
 def between(low: Tape, high: Tape, sizes: tuple[int, int, int]) -> Tape:
     """`sizes` are those of the lower tape, of the wanted one and of the higher."""
-    same = all(getattr(low, name) == getattr(high, name) for name in _SAME)
-    if not same or not may_interpolate(low):
+    if not may_interpolate(low) or any(getattr(low, name) != getattr(high, name) for name in _SAME):
         raise NotCovered
-    if [(*op[:4], op.calls) for op in low.ops] != [(*op[:4], op.calls) for op in high.ops]:
+    if list(map(_launches, low.ops)) != list(map(_launches, high.ops)):
         raise NotCovered
-    known: dict[tuple[Allocation, Allocation], Allocation] = {}
-    allocations = [
-        known.get(pair) or known.setdefault(pair, _allocation(*pair, sizes))
-        for pair in zip(low.allocations, high.allocations, strict=True)
-    ]
+    pairs = list(zip(low.allocations, high.allocations, strict=True))
+    in_between = {pair: _allocation(*pair, sizes) for pair in set(pairs)}
     ops = [
-        a._replace(flops=_work(a.flops, b.flops, sizes), nbytes=_work(a.nbytes, b.nbytes, sizes))
-        for a, b in zip(low.ops, high.ops, strict=True)
+        lower._replace(flops=_work(lower.flops, higher.flops, sizes), nbytes=_work(lower.nbytes, higher.nbytes, sizes))
+        for lower, higher in zip(low.ops, high.ops, strict=True)
     ]
-    return replace(low, allocations=allocations, ops=ops)
+    return replace(low, allocations=[in_between[pair] for pair in pairs], ops=ops)
+
+
+def _launches(op: Op) -> Op:
+    """All but the size of the work."""
+    return op._replace(flops=0, nbytes=0)
 
 
 def _allocation(low: Allocation, high: Allocation, sizes: tuple[int, int, int]) -> Allocation:
     if low == high:
         return low
     counts = math.prod(low.shape), math.prod(high.shape)
-    if low[2:] != high[2:] or len(low.shape) != len(high.shape) or 0 in counts:
+    same_but_for_size = low._replace(nbytes=high.nbytes, shape=high.shape) == high
+    if not same_but_for_size or len(low.shape) != len(high.shape) or 0 in counts:
         raise NotCovered
     itemsize, rest = divmod(low.nbytes, counts[0])
     if rest or high.nbytes != itemsize * counts[1]:

@@ -27,7 +27,7 @@ class Facts:
     state_space: bool = False
     """The model has state-space or linear-attention layers."""
     folded_scan: bool = False
-    """One block stands for the tensors of a loop over tokens."""
+    """A loop over tokens or chunks ran only a few of its iterations."""
     chunks: bool = False
     """Some work is cut into pieces by length, so sizes do not follow the length smoothly."""
     routes: bool = False

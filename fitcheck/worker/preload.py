@@ -8,7 +8,7 @@ _MODULES = (
     "cli.main", "cli.estimate", "cli.plan", "cli.infer", "cli.diagnose",
     "analysis.request", "analysis.estimate.estimator", "analysis.estimate.traced", "analysis.estimate.closed_form",
     "analysis.search.advice", "analysis.search.plan",
-    "report.estimate", "report.advice", "report.plan",
+    "report.estimate", "report.advice", "report.plan", "sources.recipes.recipe",
 )  # fmt: skip
 _TINY_LLAMA = {
     "model_type": "llama",

@@ -173,3 +173,16 @@ def test_the_real_worker_gives_twenty_questions_at_once_their_cold_answers(socke
     for length, question in zip(lengths, questions, strict=True):
         out, code = answer(question)
         assert (json.loads(out)["predicted"], code) == (cold[length]["predicted"], 0)
+
+
+def test_a_full_disk_is_no_answer_rather_than_does_not_fit(start_stub):
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    start_stub()
+    with Path("/dev/full").open("w") as full:
+        assert answer(by_formula(stdout=full))[1] == 2
+
+
+def test_a_broken_installation_is_no_answer_rather_than_does_not_fit(socket, tmp_path):
+    (tmp_path / "site" / "typer.py").write_text("raise ImportError('half uninstalled')")
+    assert answer(by_formula(env=os.environ | {"FITCHECK_WARM": "0"}))[1] == 2

@@ -165,7 +165,7 @@ class StateSpace(KernelEntry):
                 "--fused-kernels shows them with those, often many times smaller."
             )
         if facts.folded_scan:
-            yield "One block stands for the scan's many small tensors: the band is wider."
+            yield "The trace shortens the scan's loop, so the layout of its tensors is less sure: the band is wider."
 
     def doubts(self, job: Job, facts: Facts) -> Iterator[Doubt]:
         if facts.folded_scan:
