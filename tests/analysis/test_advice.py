@@ -11,8 +11,9 @@ from transformers.integrations import sdpa_attention
 
 import fitcheck
 from fitcheck.analysis.search import sizes
-from fitcheck.analysis.search.levers import code_lines
+from fitcheck.analysis.search.levers import code_lines, levers
 from fitcheck.report.advice import as_options
+from fitcheck.sources.models import find_model
 
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
 RECIPES = {
@@ -53,7 +54,7 @@ def test_the_printed_options_give_the_job_that_was_worked_out(given, cli):
 
 @pytest.mark.parametrize("tool", RECIPES)
 def test_the_printed_recipe_lines_give_the_job_that_was_worked_out(tool, tmp_path):
-    shape = {"vocab_size": 32_000, "hidden_size": 512}
+    shape = {"vocab_size": 32_000, "num_hidden_layers": 1}
     model, path, card = tiny.saved(tmp_path, **shape), tmp_path / "train.yaml", {"gpu": "4090", "vram_mib": 1000}
     path.write_text(yaml.safe_dump(RECIPES[tool]))
     for change in changes_of(fitcheck.estimate(model, recipe=path, advise=True, **card)):
@@ -64,10 +65,10 @@ def test_the_printed_recipe_lines_give_the_job_that_was_worked_out(tool, tmp_pat
 
 
 @pytest.mark.parametrize("given", ["max_split_size_mb:512", "expandable_segments:False,max_split_size_mb:512"])
-def test_the_users_allocator_settings_stay(given, tmp_path):
-    model = tiny.saved(tmp_path, vocab_size=32_000)
-    answer = fitcheck.estimate(model, alloc_conf=given, vram_mib=1000, gpu="4090", seq_len=4096, advise=True)
-    advised = {change.options.get("alloc_conf") for change in changes_of(answer)} - {None}
+def test_the_users_allocator_settings_stay(given):
+    answer = fitcheck.estimate(MODEL, alloc_conf=given, engine="formula")
+    offered = levers(find_model(MODEL), answer.job, answer, "bf16")
+    advised = {lever.options["alloc_conf"] for lever in offered if "alloc_conf" in lever.options}
     assert advised == {"max_split_size_mb:512,expandable_segments:True"}
 
 
@@ -95,12 +96,13 @@ def built(family, **changes):
     )
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`:FutureWarning")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_lines_for_some_checkpoints_recompute_just_those_layers(family):
     model, calls = built(family, num_hidden_layers=3).train(), []
     exec("\n".join(code_lines({"checkpoint_layers": 2})), {"model": model})
     for index, layer in enumerate(model.model.layers if family == "llama" else model.transformer.h):
-        layer.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
+        layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
     ids = torch.ones(1, 8, dtype=torch.long)
     model(ids, labels=ids).loss.backward()
     assert calls == [0, 1, 2, 1, 0]

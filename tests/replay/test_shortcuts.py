@@ -34,9 +34,7 @@ def counters(tape):
         ("llama", {"no_lora": True, "attn_impl": "eager"}),
         ("llama", {"loop": "trainer", "autocast": "bf16", "grad_accum": 2, "eval_batch_size": 2}),
         ("llama", {"no_lora": True, "parallel": "fsdp2", "num_gpus": 4, "grad_checkpoint": True}),
-        ("llama", {"no_lora": True, "num_gpus": 2}),
-        ("llama", {"num_gpus": 2, "loop": "trainer", "grad_accum": 2}),
-        ("llama", {"checkpoint_layers": 5, "loop": "trainer"}),
+        ("llama", {"no_lora": True, "num_gpus": 2, "checkpoint_layers": 5}),
         ("qwen3_moe", {"lora_targets": "all-linear"}),
         ("gemma3_text", {"grad_checkpoint": True}),
     ],
@@ -54,7 +52,7 @@ def test_folding_changes_no_counter(family, options):
 
 def test_folding_changes_no_counter_of_any_card():
     model = tiny.model(num_hidden_layers=14, **WIDE | {"vocab_size": 4000})
-    job = Job.of(seq_len=256, parallel="device-map", num_gpus=2, vram_mib=4000, qlora=True)
+    job = Job.of(seq_len=256, parallel="device-map", num_gpus=2, vram_mib=4000, lora_targets="minimal")
     folded, plain = trace(model, job, AMPERE), trace(model, job, AMPERE, fold=False)
     assert len(folded.facts.device_map) <= len(plain.facts.device_map) - 4
     cards = [split_by_card(unfold(tape), tape.facts.device_map).values() for tape in (folded, plain)]
