@@ -15,7 +15,7 @@ TRL:
     dpo full: {method: dpo, model_name_or_path: smol, dtype: bfloat16, dataset_name: pairs, dataset_text_field: null}
     zero3: {cards: 8, model_name_or_path: smol, dtype: bfloat16, deepspeed: zero3.json}
     plain loss and saved head: {model_name_or_path: smol, dtype: bfloat16, use_peft: true, loss_type: nll, lora_modules_to_save: [lm_head]}
-    fp16 on a t4: {gpu: t4, model_name_or_path: qwen3, dtype: float16, fp16: true, use_peft: true, max_length: 2048}
+    fp16 on a t4: {gpu: t4, model_name_or_path: llama, dtype: float16, fp16: true, use_peft: true, max_length: 2048}
 LLaMA-Factory:
   common: {stage: sft, do_train: true, dataset: alpaca, dataset_dir: ., template: default, output_dir: out, cutoff_len: 1024, per_device_train_batch_size: 2}
   recipes:

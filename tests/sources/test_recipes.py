@@ -221,4 +221,5 @@ def test_like_is_a_recipe_that_names_only_the_model():
 def test_the_default_length_is_at_most_the_models(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert", "max_position_embeddings": 512}')
     assert resolve(tmp_path, {}).job.seq_len == 512
+    assert resolve(tmp_path, {"like": "trainer"}).job.seq_len == 512
     assert resolve(tmp_path, {"seq_len": 600}).job.seq_len == 600

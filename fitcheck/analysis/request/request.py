@@ -127,12 +127,13 @@ def _differences_from_trl(job: Job, fixed: dict[str, Any]) -> list[str]:
 def _read(recipe: Recipe, model: Model, explicit: dict[str, Any], changes: dict[str, Any]) -> Outcome:
     gpu, _ = choose_gpu(Job.of(gpu=explicit.get("gpu")).gpu)
     outcome = recipe.read(model, gpu, explicit, changes)
-    return outcome._replace(job=_within_context(outcome.job, model))
+    length_is_given = "seq_len" in explicit | changes or ("seq_len" in outcome.job.given and not recipe.is_like)
+    return outcome if length_is_given else outcome._replace(job=_within_context(outcome.job, model))
 
 
 def _within_context(job: Job, model: Model) -> Job:
     """The default length is at most the model's own."""
-    if "seq_len" not in job.given and model.context_length and 0 < model.context_length < job.seq_len:
+    if model.context_length and 0 < model.context_length < job.seq_len:
         return job.but(seq_len=model.context_length)
     return job
 
@@ -145,7 +146,7 @@ def resolve(model: str | os.PathLike[str] | None, options: dict[str, Any], recip
         if model is None:
             raise FitcheckError("no model is given. Name one, such as Qwen/Qwen3-8B, or pass --recipe FILE.")
         found = find_model(str(model))
-        return Request(found, _within_context(job, found), [], fixed)
+        return Request(found, job if "seq_len" in fixed else _within_context(job, found), [], fixed)
     from fitcheck.sources.recipes.recipe import Recipe  # YAML is loaded for recipes alone.
 
     recipe = Recipe(recipes, fixed.get("like"))

@@ -59,7 +59,8 @@ def script_sources(text: str, path: Path) -> list[Source]:
     launches = [launch for command in script.commands if (launch := _launch(command))]
     run_command = shlex.join(["bash", str(path)])
     candidates = [launch for launch in launches if _may_train(launch)]
-    trainings = [launch for launch in candidates if not evidence.serves(launch.program)] or candidates
+    others = (evidence.serves, evidence.is_side_script)  # These are refused by name only where nothing trains.
+    trainings = [launch for launch in candidates if not any(test(launch.program) for test in others)] or candidates
     if not trainings:
         raise FitcheckError(
             f"{path} starts no training job that fitcheck can read. "
@@ -102,7 +103,8 @@ def _launch(command: Command) -> Launch | None:
         return None
     if name.startswith("python") or UNKNOWN in program:
         _, name, words = _split_at_program(words)
-    launcher, launcher_words = _LAUNCHERS.get(name, ""), []
+    launcher = _LAUNCHERS.get(name, "")
+    launcher_words: list[str] = []
     if launcher:
         launcher_words, name, words = _split_at_program(words)
     if not name:

@@ -38,9 +38,9 @@ _SWITCHES = edits.Switches(
         ("attn_impl", "sdpa"): {"flash_attn": "sdpa"},
         ("attn_impl", "eager"): {"flash_attn": "disabled"},
         ("attn_impl", "flash_attention_2"): {"flash_attn": "fa2"},
-    }
-    | edits.AUTOCAST
-    | edits.optimizer_switches("optim"),
+        **edits.AUTOCAST,
+        **edits.optimizer_switches("optim"),
+    },
 )
 
 

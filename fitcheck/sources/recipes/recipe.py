@@ -77,7 +77,8 @@ class Recipe:
         self.sources = [source for recipe in given for source in open_recipe(recipe)]
         self.main = next((source for source in reversed(self.sources) if source.tool and source.tool.trains), None)
         """The file that describes the training, if there is one."""
-        if like is not None:
+        self.is_like = like is not None
+        if self.is_like:
             if self.main is not None:
                 raise FitcheckError(f"--like contradicts {self.main.name}, which has its own tool. Drop one of them.")
             self.main = like_source(like)
