@@ -72,7 +72,11 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
         yield text(f"# {number}: {choice.title}", "dim")
         yield unwrapped(choice.command, "cyan")
         yield lines_to_copy("or in the recipe", choice.recipe_lines)
-        yield lines_to_copy("in your script, once the model is loaded", choice.code_lines)
+        first = next(at for at, other in enumerate(plan.choices, 1) if other.code_lines == choice.code_lines)
+        if choice.code_lines and first < number:
+            yield text(f"# in your script: as for {first}", "dim")
+        else:
+            yield lines_to_copy("in your script, once the model is loaded", choice.code_lines)
     if plan.map:
         yield ""
         yield text(map_title(plan), "bold")

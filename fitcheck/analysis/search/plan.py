@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
@@ -31,16 +30,16 @@ class Planner:
         found, cells, map_choice = self._search(), list[Cell](), None
         if self.settings.search == "settings" and found:
             fastest = found[0]
-            tasks: list[tuple[str, Callable[[], Any]]] = [
-                ("fewer checkpoints", partial(settings.fewest_checkpoints, self.trials, fastest)),
-                ("other sizes", partial(size_map.cells, self.trials, fastest.changes, _tokens(fastest))),
-            ]
-            with_fewer_checkpoints, cells = self.trials.side_by_side(tasks)
+            fewer_checkpoints = "fewer checkpoints", partial(settings.fewest_checkpoints, self.trials, fastest)
+            for_the_map = size_map.first_trials(self.trials, fastest.changes, _tokens(fastest))
+            with_fewer_checkpoints, *_ = self.trials.side_by_side([fewer_checkpoints, *for_the_map])
             if with_fewer_checkpoints:  # It suits one size only, so the map is never for it.
                 found = sorted([*found, with_fewer_checkpoints], key=settings.speed, reverse=True)
-            map_choice = found.index(fastest) + 1
+            cells, map_choice = size_map.cells(self.trials, fastest.changes, _tokens(fastest)), found.index(fastest) + 1
         elif self.settings.search in ("batch", "seq-len"):
-            cells = size_map.cells(self.trials, {}, _tokens(found[0]) if found else 0)
+            tokens = _tokens(found[0]) if found else 0
+            list(self.trials.side_by_side(size_map.first_trials(self.trials, {}, tokens)))
+            cells = size_map.cells(self.trials, {}, tokens)
         return Plan(
             model_id=self.request.model.id,
             gpu=Card.of(self.device.gpu, self.device.chosen),

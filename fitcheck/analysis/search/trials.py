@@ -18,6 +18,8 @@ from fitcheck.spec.techniques.entry import Lever
 
 Changes = dict[str, Any]
 """Options by name, relative to the job as the user gave it. None withdraws one."""
+Task = tuple[str, Callable[[], Any]]
+"""A title to show, and the work."""
 
 
 class Found(NamedTuple):
