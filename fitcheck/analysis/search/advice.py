@@ -30,7 +30,7 @@ class Advisor:
     def _room(self) -> Advice:
         batches, lengths = sizes.batches(self.job), sizes.lengths(self.job, self.request.model.context_length)
         searches = [("a larger batch", "batch_size", batches), ("longer sequences", "seq_len", lengths)]
-        tasks = [(title, partial(self.trials.largest, {}, title, *search)) for title, *search in searches]
+        tasks = [(title, partial(self.trials.largest, {}, title, option, among)) for title, option, among in searches]
         advice = Advice()
         for (_, option, _), found in zip(searches, self.trials.side_by_side(tasks), strict=True):
             if found:

@@ -7,7 +7,7 @@ from fitcheck.analysis.estimate.estimator import Estimator
 from fitcheck.analysis.request import Request
 from fitcheck.analysis.search import cards, settings, size_map, sizes
 from fitcheck.analysis.search.levers import code_lines
-from fitcheck.analysis.search.trials import Found, Trials
+from fitcheck.analysis.search.trials import Found, Task, Trials
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.gpu import Card
 from fitcheck.spec.plan import Cell, Choice, Plan, PlanSettings
@@ -30,7 +30,7 @@ class Planner:
         found, cells, map_choice = self._search(), list[Cell](), None
         if self.settings.search == "settings" and found:
             fastest = found[0]
-            fewer_checkpoints = "fewer checkpoints", partial(settings.fewest_checkpoints, self.trials, fastest)
+            fewer_checkpoints: Task = ("fewer checkpoints", partial(settings.fewest_checkpoints, self.trials, fastest))
             for_the_map = size_map.first_trials(self.trials, fastest.changes, _tokens(fastest))
             with_fewer_checkpoints, *_ = self.trials.side_by_side([fewer_checkpoints, *for_the_map])
             if with_fewer_checkpoints:  # It suits one size only, so the map is never for it.

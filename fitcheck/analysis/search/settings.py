@@ -126,8 +126,9 @@ def fewest_checkpoints(trials: Trials, fastest: Found) -> Found | None:
     """A job that just misses without checkpointing need not recompute every layer."""
     request = trials.request
     layers = request.model.text_config.get("num_hidden_layers")
-    is_one_stack = isinstance(layers, int) and not request.model.config.get("is_encoder_decoder")
-    if not fastest.changes.get("grad_checkpoint") or not is_one_stack or request.recipe:
+    if not isinstance(layers, int) or request.model.config.get("is_encoder_decoder"):
+        return None
+    if not fastest.changes.get("grad_checkpoint") or request.recipe:
         return None
     changes = fastest.changes | trials.unfixed({"batch_size": request.job.batch_size})
     with_all = trials.ask(changes, fastest.title).predicted

@@ -1,7 +1,7 @@
 """Puts changes of the user's job to the estimator. Plans and advice ask nothing in any other way."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -84,7 +84,7 @@ class Trials:
         hint = self._largest_by_formula(changes, option, start, among)
         return sizes.largest(lambda size: self.ask(changes | {option: size}, title), hint or start, among, bool(hint))
 
-    def side_by_side(self, tasks: list[tuple[str, Callable[[], Outcome]]]) -> Iterator[Outcome]:
+    def side_by_side(self, tasks: Sequence[tuple[str, Callable[[], Outcome]]]) -> Iterator[Outcome]:
         """The outcome of each titled task, in order. They may run in other processes."""
 
         def with_its_answers(task: Callable[[], Outcome]) -> tuple[Outcome, dict[str, Estimate]]:
