@@ -14,6 +14,7 @@ from fitcheck.analysis.search import sizes
 from fitcheck.analysis.search.levers import code_lines, levers
 from fitcheck.report.advice import as_options
 from fitcheck.sources.models import find_model
+from fitcheck.spec.job import Job
 
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
 RECIPES = {
@@ -66,8 +67,8 @@ def test_the_printed_recipe_lines_give_the_job_that_was_worked_out(tool, tmp_pat
 
 @pytest.mark.parametrize("given", ["max_split_size_mb:512", "expandable_segments:False,max_split_size_mb:512"])
 def test_the_users_allocator_settings_stay(given):
-    answer = fitcheck.estimate(MODEL, alloc_conf=given, engine="formula")
-    offered = levers(find_model(MODEL), answer.job, answer, "bf16")
+    answer = fitcheck.estimate(MODEL, engine="formula")
+    offered = levers(find_model(MODEL), Job.of(alloc_conf=given), answer, "bf16")
     advised = {lever.options["alloc_conf"] for lever in offered if "alloc_conf" in lever.options}
     assert advised == {"max_split_size_mb:512,expandable_segments:True"}
 

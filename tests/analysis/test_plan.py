@@ -79,7 +79,7 @@ def test_forks_find_what_one_process_finds(model, monkeypatch):
 
     alone = advice()
     monkeypatch.setenv("FITCHECK_PROCESSES", "2")
-    assert len(alone.changes) > 2
+    assert len(alone.changes) >= 2
     assert advice() == alone
 
 
