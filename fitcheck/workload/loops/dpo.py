@@ -11,6 +11,8 @@ from fitcheck.workload.loops import sft
 
 _BETA = 0.1
 """DPOConfig's default. It changes no size."""
+_PARTS = 64
+"""Axolotl's kernel needs no temporary. torch's logsumexp does, so it is given a small part of the rows at a time."""
 
 
 class Loop(sft.Loop):
@@ -46,7 +48,8 @@ class Loop(sft.Loop):
         logits = self.forward({name: value for name, value in batch.items() if name != "labels"}, model).logits
         targets = batch["labels"][:, 1:].unsqueeze(-1)
         if self.job.dpo_logits == "selective":
-            return _selective_log_softmax(logits[:, :-1], targets).sum(1), logits
+            by_token = _SelectiveLogSoftmax.apply(logits[:, :-1].flatten(0, 1), targets.flatten(0, 1))
+            return by_token.view(targets.shape).sum((1, 2)), logits
         logits = logits.float()
         return logits[:, :-1].log_softmax(-1).gather(-1, targets).squeeze(-1).sum(1), logits
 
@@ -54,9 +57,16 @@ class Loop(sft.Loop):
         self.compute_loss(batch)
 
 
-def _selective_log_softmax(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Row by row, as the TRL that Axolotl pins: by logsumexp in fp32, and by log_softmax in 16 bits."""
-    if logits.dtype == torch.float32:
-        return logits.gather(-1, targets).squeeze(-1) - torch.stack([row.logsumexp(-1) for row in logits])
-    rows = [row.log_softmax(-1).gather(-1, wanted) for row, wanted in zip(logits, targets, strict=True)]
-    return torch.stack(rows).squeeze(-1)
+class _SelectiveLogSoftmax(torch.autograd.Function):
+    """As Axolotl's kernel: it keeps the flattened logits, and its backward pass makes their gradient and no more."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(logits, targets)
+        normalizers = torch.cat([part.logsumexp(-1, keepdim=True) for part in logits.tensor_split(_PARTS)])
+        return logits.gather(-1, targets) - normalizers
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logits, targets = context.saved_tensors
+        return logits.softmax(-1).mul_(-grad).scatter_add_(-1, targets, grad), None
