@@ -65,17 +65,19 @@ class Cost(NamedTuple):
     ram_mib: float
 
 
-def run(command: list[str]) -> Cost:
+def run(command: list[str], exit_codes: tuple[int, ...] = (0,), without: str = "") -> Cost:
+    """`without` names a variable that the command must not see."""
+    environment = {name: value for name, value in os.environ.items() if name != without}
     start = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(child.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1, 3):
+    if os.waitstatus_to_exitcode(status) not in exit_codes:
         sys.exit(f"error: {' '.join(command)} gave no answer.")
     return Cost(time.perf_counter() - start, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1024))
 
 
 def ask(line: str) -> Cost:
-    return run([OURS, *line.split()])
+    return run([OURS, *line.split()], exit_codes=(0, 1, 3))
 
 
 def print_row(name: str, ours: Cost, beside: str, seconds: float, goal: int | None) -> None:
@@ -85,8 +87,10 @@ def print_row(name: str, ours: Cost, beside: str, seconds: float, goal: int | No
 
 
 def beside_the_peer(name: str, lines: list[str], goal: int | None = None, show_slowest: bool = False) -> None:
-    peer = [sys.argv[1], LLAMA, "--gpu", "4090", "--qlora"]
-    costs, theirs = zip(*((ask(line), run(peer).seconds) for line in lines), strict=True)
+    peer = [sys.argv[1], LLAMA, "--gpu", "4090", "--qlora"]  # Its package is named as ours is, so no PYTHONPATH.
+    costs, theirs = zip(
+        *((ask(line), run(peer, exit_codes=(0, 1), without="PYTHONPATH").seconds) for line in lines), strict=True
+    )
     print_row(name, Cost(*map(median, zip(*costs, strict=True))), "fitcheck-llm", median(theirs), goal)
     if show_slowest:
         cost, line = max(zip(costs, lines, strict=True))
