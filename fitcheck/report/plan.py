@@ -66,7 +66,7 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
     yield text(headline(plan), "bold")
     if plan.choices:
         yield table(*columns(plan))
-        yield text("Each is confirmed by its own trace. Speeds are rough: often 20% off.", "dim")
+        yield text("Each is confirmed by its own trace. Speeds are rough.", "dim")
     for number, choice in enumerate(plan.choices, 1):
         yield ""
         yield text(f"# {number}: {choice.title}", "dim")

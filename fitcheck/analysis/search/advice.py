@@ -48,7 +48,9 @@ class Advisor:
         for change in filter(None, self.trials.side_by_side(tasks)):
             if change.saving_mib >= _LEAST_SAVING_MIB or change.verdict is Verdict.FITS:
                 helpful.append(change)
-                best = min(helpful, key=lambda other: (other.verdict.severity, other.process_mib))
+                best = min(
+                    helpful, key=lambda other: (other.verdict.severity, not other.keeps_result, other.process_mib)
+                )
                 self.trials.best_so_far = f"{best.title}, {best.process_mib:,.0f} MiB"
         helpful.sort(key=_gentlest_first)
         one_is_enough = any(change.verdict is Verdict.FITS and change.keeps_result for change in helpful)
