@@ -14,7 +14,9 @@ from fitcheck.spec.job import MAX_TOKENS
 _USUAL_BATCHES = (1, 2, 4, 8, 16, 32)
 _USUAL_LENGTHS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 _MOST_ALLOCATIONS = 40_000
-"""A trace takes time in proportion to its allocations, and this many take about a third as long as the imports."""
+"""A trace takes time in proportion to its allocations, and this many take about half as long as the imports."""
+_ALLOCATIONS_FOR_A_LAYER = 50
+"""Every layer is built, also one that is not traced, and that takes about as long as this many allocations."""
 
 
 class Neighbours:
@@ -37,12 +39,12 @@ def _question(family: Family) -> dict[str, object]:
 
 
 def _trace_around(family: Family, tape: Tape, most_allocations: int) -> None:
-    spent = len(tape.allocations)
+    spent = cost = len(tape.allocations) + _ALLOCATIONS_FOR_A_LAYER * tape.facts.layers
     for size in _sizes_around(family, ends_first=may_interpolate(tape)):
-        if spent + len(tape.allocations) > most_allocations:
+        if spent + cost > most_allocations:
             return
         if size.batch_size * size.seq_len <= MAX_TOKENS and family.covered(size) is None:
-            spent += len(tape.allocations)
+            spent += cost
             with suppress(FitcheckError):  # Whoever asks for this size hears why it cannot be traced.
                 family.store(size, family.trace(size))
 
