@@ -24,6 +24,8 @@ _VLLM_ONLY = (
     "max_num_batched_tokens",
     "max_num_seqs",
 )
+_IGNORED_BY_TRANSFORMERS = {"gpu_memory_utilization": 0.9}
+"""Programs may pass this value to either runtime, and read it back as a number."""
 
 
 def _as_in_job(name: str) -> Any:
@@ -66,9 +68,17 @@ class Serving(Options):
     def _without_the_patch_number(cls, version: object) -> str | None:
         return None if version is None else ".".join(str(version).removeprefix("v").split(".")[:2])
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_what_transformers_ignores(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("runtime") == "vllm":
+            return given
+        return _IGNORED_BY_TRANSFORMERS | {name: value for name, value in given.items() if value is not None}
+
     @model_validator(mode="after")
     def _refuse_options_of_the_other_runtime(self) -> Self:
-        stray = [name for name in _VLLM_ONLY if getattr(self, name) != Serving.model_fields[name].default]
+        usual = {name: Serving.model_fields[name].default for name in _VLLM_ONLY} | _IGNORED_BY_TRANSFORMERS
+        stray = [name for name in _VLLM_ONLY if getattr(self, name) != usual[name]]
         if stray and self.runtime != "vllm":
             raise ValueError(f"{flag(stray[0])} is an option of vLLM. Add --runtime vllm.")
         if self.torch_version is not None and self.runtime == "vllm":

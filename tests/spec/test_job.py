@@ -10,6 +10,7 @@ from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.base import MIB
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
+from fitcheck.spec.serving import Serving
 
 
 def test_defaults():
@@ -75,3 +76,8 @@ def test_any_allocator_setting_is_refused_or_replays(text):
         conf = AllocConf.parse(Job.of(alloc_conf=text).alloc_conf)
         tape = Tape([Allocation(size) for size in (7, 3 * MIB, 70 * MIB)], [0, 1, 2])
         assert replay(tape, conf).highest_reserved >= 73 * MIB
+
+
+def test_serving_with_transformers_still_takes_and_gives_vllm_s_old_default():
+    assert Serving.of().gpu_memory_utilization == Serving.of(gpu_memory_utilization=0.9).gpu_memory_utilization == 0.9
+    assert Serving.of().but(runtime="vllm").gpu_memory_utilization is None
