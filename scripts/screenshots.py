@@ -20,7 +20,16 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         page = Path(scratch, "estimate.html")
         fitcheck.save_html(
-            fitcheck.estimate("meta-llama/Llama-3.1-8B", qlora=True, gpu="4090", calibration="none"), page
+            fitcheck.estimate(
+                "meta-llama/Llama-3.1-8B",
+                like="trl",
+                qlora=True,
+                batch_size=2,
+                seq_len=2048,
+                gpu="4090",
+                calibration="none",
+            ),
+            page,
         )
         for theme in ("light", "dark"):
             browser.visit(page, f"--screenshot={folder}/estimate-{theme}.png", size=(1000, 1030), dark=theme == "dark")

@@ -52,7 +52,7 @@ def test_dependent_defaults_follow_a_change():
         ({"torch_version": "2.41"}, "--torch-version must be a release from 2.4"),
         ({"torch_version": "latest"}, "such as 2.9"),
         ({"torch_version": ""}, "such as 2.9"),
-        ({"torch_version": 2.10}, "--torch-version must be a valid string"),
+        ({"torch_version": 2.10}, "--torch-version must be a release"),
         ({"batchsize": 2}, "--batchsize"),
     ],
 )
