@@ -12,7 +12,8 @@ _PYTHONS_OWN = re.compile(r"<frozen|<string>|.*/lib(64)?/python3\.\d+t?/|.*/fitc
 
 
 def is_installed(path: str) -> bool:
-    return "-packages/" in path
+    """Whether a file is a library's. fitcheck's own are not, though it is installed too."""
+    return "-packages/" in path and not path.startswith(OWN_FOLDER)
 
 
 @cache

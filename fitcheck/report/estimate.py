@@ -48,7 +48,9 @@ def _recipe(reading: RecipeReading) -> RenderableType:
     read = {name: value for name, value in reading.options.items() if value is not False}
     given = {name: value for name, value in read.items() if reading.sources.get(name) != "default"}
     defaults = {name: value for name, value in read.items() if name not in given}
-    lines = [f"{reading.path} ({reading.tool}): {flags(given)}"]
+    lines = [f"{reading.path} ({reading.tool})"]
+    if given:
+        lines[0] += f": {flags(given)}"
     if defaults:
         lines.append(f"its defaults: {flags(defaults)}")
     return notes("recipe ", lines)
