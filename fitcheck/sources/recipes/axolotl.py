@@ -146,7 +146,7 @@ def _adapters(keys: Keys, preference: bool) -> None:
     keys.take("dora", "peft_use_dora", read=boolean)
     unset = all(is_null(keys.source.values.get(name)) for name in _LORA_KERNELS)
     if unset and not (preference or eight_bit or keys.flag("trust_remote_code")):
-        keys.reading.unmodelled["lora_mlp_kernel"] = reach.LESS_IN_LAYERS
+        keys.reading.unmodelled["lora_mlp_kernel"] = reach.FUSED_LAYERS
         keys.reading.assumptions.append(
             "Axolotl turns on LoRA kernels of its own, which keep fewer activations. peft's layers stand in for them."
         )

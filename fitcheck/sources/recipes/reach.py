@@ -1,12 +1,14 @@
 """How far a key that is not modelled could move the memory.
 
-These set the band's width and never move a prediction. One that lowers a part is allowed to remove all of it, which is
-a bound. Those that raise a part, and the last two, are judgement.
+These set the band's width and never move a prediction. One that removes all of a part is a bound. The other shares,
+and those that raise a part, are judgement.
 """
 
 from fitcheck.spec.recipe import Reach
 
 LESS_IN_LAYERS = Reach(less={"layers": 1})
+FUSED_LAYERS = Reach(less={"layers": 0.5})
+"""Fused projections, norms and activations. Axolotl's LoRA kernels save a third in benchmarks/recipe_runs.json."""
 LESS_ACTIVATION = Reach(less={"activations": 1})
 LESS_GRADIENT = Reach(less={"gradients": 1})
 LESS_OPTIMIZER = Reach(less={"optimizer": 1})

@@ -165,10 +165,11 @@ AXOLOTL = _FSDP.extended(
     swanlab_log_completions swanlab_completion_log_interval swanlab_completion_max_buffer swanlab_api_key
     model_quantization_config gptq gptq_disable_exllama""",
     [
-        (reach.LESS_IN_LAYERS, "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel tiled_mlp"),
-        (reach.LESS_IN_LAYERS, "unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o unsloth_rms_norm unsloth_rope"),
+        (reach.LESS_IN_LAYERS, "tiled_mlp sdpa_varlen"),
+        (reach.FUSED_LAYERS, "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel"),
+        (reach.FUSED_LAYERS, "unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o unsloth_rms_norm unsloth_rope"),
         (reach.LESS_IN_LAYERS, "flash_attn_fuse_mlp flash_attn_fuse_qkv flash_attn_rms_norm flash_optimum use_kernels"),
-        (reach.LESS_IN_LAYERS, "liger_rms_norm liger_rms_norm_gated liger_swiglu liger_glu_activation sdpa_varlen"),
+        (reach.FUSED_LAYERS, "liger_rms_norm liger_rms_norm_gated liger_swiglu liger_glu_activation"),
         (reach.LESS_IN_LAYERS, "fused_attn_kernel flash_attn_d512 s2_attention use_scattermoe use_sonicmoe"),
         (reach.LESS_ACTIVATION, "liger_cross_entropy flash_attn_cross_entropy unsloth_cross_entropy_loss"),
         (reach.LESS_ACTIVATION, "auto_find_batch_size dpo_use_liger_kernel dpo_use_logits_to_keep"),
