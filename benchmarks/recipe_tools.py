@@ -16,7 +16,7 @@ import sys
 import tempfile
 from bisect import bisect_left
 from contextlib import chdir
-from itertools import zip_longest
+from itertools import dropwhile, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -177,7 +177,7 @@ def compare(recipe: Recipe, real: dict[str, Any], work: Path) -> str:
 
 def write_table(rows: list[str]) -> None:
     before, _, rest = PAGE.read_text("utf-8").partition(HEADING)
-    after = rest[rest.index("\n\n") + 1 :]
+    after = "".join(dropwhile(lambda line: line.startswith("|"), rest.splitlines(keepends=True)))
     write_atomically(PAGE, before + HEADING + "".join(sorted(rows, key=lambda row: row.split("|")[1])) + after)
 
 
