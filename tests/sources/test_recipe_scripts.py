@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -78,8 +79,14 @@ def test_words_are_those_that_bash_makes(name, tmp_path):
             "axolotl train new.yaml",
             {"seq_len": 77, "parallel": "fsdp2"},
         ),
+        ("axolotl train --micro-batch-size 16 ax.yaml", {"batch_size": 16}),
+        ("axolotl train --gradient-checkpointing ax.yaml --sequence-len 64", {"grad_checkpoint": True, "seq_len": 64}),
+        ("tune run --rdzv_id my_job --nproc_per_node 4 lora_finetune_distributed --config tt.yaml", {"num_gpus": 4}),
+        ("tune run --nproc_per_node 2 --standalone lora_finetune_distributed --config tt.yaml", {"num_gpus": 2}),
+        (f"python make_data.py --max_seq_length 512\npython {SFT} --max_length 64", {"seq_len": 64}),
+        (f"CUDA_VISIBLE_DEVICES=0,1,2 torchrun --nproc_per_node gpu {SFT}", {"num_gpus": 3}),
     ],
-    ids=range(15),
+    ids=count(),
 )
 def test_a_launch_line_as_the_tool_reads_it(script, expected):
     files = {"lf.yaml": FACTORY, "ax.yaml": AXOLOTL, "tt.yaml": TORCHTUNE, "trl.yaml": TRL, "a.sh": script}
@@ -102,7 +109,7 @@ def test_a_launch_line_as_the_tool_reads_it(script, expected):
         ("sed -i s/512/8192/ ax.yaml\naxolotl train ax.yaml", "changes ax.yaml"),
         ("echo 'sequence_len: 8192' >> ax.yaml\naxolotl train ax.yaml", "changes ax.yaml"),
     ],
-    ids=range(10),
+    ids=count(),
 )
 def test_a_script_that_is_not_understood_gives_no_job(script, cause):
     with pytest.raises(FitcheckError, match=cause):

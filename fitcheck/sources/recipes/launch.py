@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fitcheck.sources.recipes import evidence
 from fitcheck.sources.recipes.document import flattened, normal, parse_yaml
+from fitcheck.sources.recipes.launchers import CARD_KEYS
 from fitcheck.sources.recipes.references import named_source, search_folders
 from fitcheck.sources.recipes.shell import PROGRAM, Command, read_script
 from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
@@ -23,6 +24,8 @@ _LAUNCHERS = {
     "deepspeed.launcher.runner": "deepspeed",
 }
 _MODULE_FLAGS = ("-m", "--module")
+_TORCHRUN_SWITCHES = ("standalone", "no_python", "run_path", "module", "m", "virtual_local_rank")
+"""The flags of torch.distributed.run that take no value."""
 _TOOLS = {
     "trl": Tool.TRL,
     "axolotl": Tool.AXOLOTL,
@@ -37,6 +40,7 @@ _SIDE_TASKS = frozenset(
 )
 """The tools' commands that do not train."""
 _CONFIGS = (".yaml", ".yml", ".json")
+_AXOLOTL_FILE_FLAGS = ("config", "sweep", "cloud", "deepspeed", "fsdp_config")
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 _OVERRIDE = re.compile(r"(~?)([A-Za-z_][\w.]*)(?:=(.*))?", re.S)
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -66,6 +70,7 @@ def script_sources(text: str, path: Path) -> list[Source]:
             f"{path} starts no training job that fitcheck can read. "
             f"To find out by running it: fitcheck run -- {run_command}"
         )
+    trainings = [launch for launch in trainings if not _only_shapes_data(launch)] or trainings
     launch = trainings[0]
     other = next((other for other in trainings if other[1:] != launch[1:]), None)
     if other:
@@ -110,7 +115,7 @@ def _launch(command: Command) -> Launch | None:
     if not name:
         return None
     if name == "tune" and words[:1] == ["run"]:
-        recipe = next((index for index, word in enumerate(words) if re.fullmatch(r"[a-z][\w/]*_[\w/.]*", word)), 0)
+        recipe = _tune_recipe_index(words)
         return Launch(
             command, "torchrun" if recipe > 1 else "", words[1:recipe], f"tune {words[recipe]}", words[recipe + 1 :]
         )
@@ -128,6 +133,18 @@ def _launch(command: Command) -> Launch | None:
     return Launch(command, launcher, launcher_words, package, words)
 
 
+def _tune_recipe_index(words: list[str]) -> int:
+    """The first word after `run` that is neither one of torchrun's flags nor the value of one."""
+    for index, word in enumerate(words[1:], 1):
+        before = words[index - 1]
+        is_value = before.startswith("-") and "=" not in before and normal(before.lstrip("-")) not in _TORCHRUN_SWITCHES
+        # A flag has lost its value where that was a variable with nothing in it.
+        is_last = words[index + 1 : index + 2] == ["--config"]
+        if not word.startswith("-") and (is_last or not is_value):
+            return index
+    return 0
+
+
 def _split_at_program(words: list[str]) -> tuple[list[str], str, list[str]]:
     """A launcher's own words, the script or module that it starts, and that program's words."""
     for index, word in enumerate(words):
@@ -143,16 +160,30 @@ def _may_train(launch: Launch) -> bool:
         return action not in _SIDE_TASKS
     if launch.launcher or evidence.names_another_tool(launch.program):
         return True
-    keys = {normal(flag[1]) for word in launch.words if (flag := _FLAG.fullmatch(word))}
-    has_recipe = any(word.endswith((".yaml", ".yml")) for word in launch.words)
-    return bool(keys & evidence.TRAINING_KEYS) or (has_recipe and not evidence.is_side_script(launch.program))
+    return bool(_training_keys(launch)) or (_has_recipe(launch) and not evidence.is_side_script(launch.program))
+
+
+def _training_keys(launch: Launch) -> set[str]:
+    return {normal(flag[1]) for word in launch.words if (flag := _FLAG.fullmatch(word))} & evidence.TRAINING_KEYS
+
+
+def _has_recipe(launch: Launch) -> bool:
+    return any(word.endswith((".yaml", ".yml")) for word in launch.words)
+
+
+def _only_shapes_data(launch: Launch) -> bool:
+    """Whether it is a plain script whose only signs of training are flags that the making of a data set has too."""
+    is_plain = not launch.launcher and launch.program.endswith(".py") and not _has_recipe(launch)
+    is_named_for_training = re.search(r"train|tun|sft|dpo|lora", Path(launch.program).name)
+    return is_plain and not is_named_for_training and _training_keys(launch) <= {"max_seq_length", "packing"}
 
 
 def _job_source(launch: Launch, blank: Source) -> Source:
     """The file that the command names, under the command's own keys."""
     tool = _TOOLS.get(launch.program.partition(" ")[0])
     words = list(launch.words)
-    config = words.pop(0) if words and words[0].endswith(_CONFIGS) else None
+    index = _config_index(words, tool)
+    config = None if index is None else words.pop(index)
     overrides = _overrides(words, blank)
     flags = _flags([word for word in words if not _is_override(word, words)], blank)
     config = config or flags.pop("config", None)
@@ -166,6 +197,19 @@ def _job_source(launch: Launch, blank: Source) -> Source:
         program=launch.program,
         started_as_module=blank.started_as_module,
     )
+
+
+def _config_index(words: list[str], tool: Tool | None) -> int | None:
+    """Where the recipe stands as a word of its own. Axolotl takes it anywhere among its flags, the others first."""
+    if words and words[0].endswith(_CONFIGS) and not words[0].startswith("-"):
+        return 0
+    if tool is not Tool.AXOLOTL:
+        return None
+    for index, word in enumerate(words[1:], 1):
+        is_value = normal(words[index - 1].lstrip("-")) in _AXOLOTL_FILE_FLAGS
+        if word.endswith((".yaml", ".yml")) and not word.startswith("-") and not is_value:
+            return index
+    return None
 
 
 def _is_override(word: str, words: list[str]) -> bool:
@@ -218,6 +262,9 @@ def _launcher_source(launch: Launch, job: Source, blank: Source) -> Source:
     words = [word for word in launch.launcher_words if word not in _MODULE_FLAGS]
     values = _flags(words, blank) | {"launcher": launch.launcher}
     values.pop(UNKNOWN, None)
+    for flag, variable in launch.command.emptied_flags.items():
+        if normal(flag) in CARD_KEYS and normal(flag) in values:
+            values[normal(flag)] = f"{variable}, which has no value"
     environment = launch.command.environment
     values["alloc_conf"] = next((environment[name] for name in _ALLOCATOR_VARIABLES if name in environment), None)
     values["visible_devices"] = environment.get("CUDA_VISIBLE_DEVICES")

@@ -4,9 +4,13 @@ from typing import Any
 
 from fitcheck.sources.recipes import common, deepspeed, reach, vocabulary
 from fitcheck.sources.recipes.keys import Keys, whole, word
-from fitcheck.sources.recipes.source import UNKNOWN
+from fitcheck.spec.errors import FitcheckError
 
-_ALL_CARDS = ("gpu", "auto", "all", "")
+_ALL_CARDS = ("gpu", "auto", "all", "-1", "")
+_PER_MACHINE_KEYS = ("nproc_per_node", "nproc", "num_gpus")
+_MACHINE_KEYS = ("nnodes", "num_nodes", "num_machines")
+_LIST_KEYS = ("include", "gpu_ids", "visible_devices")
+CARD_KEYS = ("num_processes", *_PER_MACHINE_KEYS, *_MACHINE_KEYS, *_LIST_KEYS)
 
 
 def read(keys: Keys) -> None:
@@ -33,40 +37,57 @@ def read(keys: Keys) -> None:
     keys.finish(vocabulary.LAUNCHERS)
 
 
+def derive(keys: Keys, options: dict[str, Any]) -> None:
+    """A launch on a number of cards that nothing tells is not taken for a launch on one."""
+    if "num_gpus" in options:
+        return
+    name = keys.source.name
+    key = keys.find("num_processes", *_PER_MACHINE_KEYS, "include")
+    if key:
+        raise FitcheckError(
+            f"{name}: {key} is {str(keys.source.values[key])[:60]}, so only running it would tell how many cards "
+            "there are. Give --num-gpus."
+        )
+    if keys.flag("multi_gpu") or keys.get("distributed_type", read=word) == "multi_gpu":
+        raise FitcheckError(f"{name} asks for several cards and does not say how many. Give --num-gpus.")
+    launcher = keys.get("launcher")
+    if launcher and "parallel" not in options:  # A sharded job has a warning of its own.
+        keys.warn(f"{launcher} starts the job on every card of the machine. One card is taken; give --num-gpus.")
+
+
+def _is_left_open(value: Any) -> bool:
+    """Whether the machine decides, or a variable or a command of the shell."""
+    return word(value) in _ALL_CARDS or "$" in word(value)
+
+
 def _count(value: Any) -> int | None:
-    """None where the machine decides."""
-    text = word(value)
-    if text in _ALL_CARDS or UNKNOWN in text:
+    if _is_left_open(value):
         return None
-    return whole(text.rpartition(":")[2])  # torchrun's --nnodes may be a range.
+    return whole(word(value).rpartition(":")[2])  # torchrun's --nnodes may be a range.
 
 
 def _listed(value: Any) -> int | None:
     """Cards as `0,1`, or as DeepSpeed's `host:0,1@other:0,1`."""
-    text = word(value)
-    if text in _ALL_CARDS or UNKNOWN in text:
+    if _is_left_open(value):
         return None
-    return len([card for card in text.replace("@", ",").split(",") if card])
+    return len([card for card in word(value).replace("@", ",").split(",") if card])
 
 
 def _cards(keys: Keys, is_single: bool) -> None:
-    per_machine_keys = ("nproc_per_node", "nproc", "num_gpus")
-    machine_keys = ("nnodes", "num_nodes", "num_machines")
-    list_keys = ("include", "gpu_ids", "visible_devices")
-    per_machine, total = keys.get(*per_machine_keys, read=_count), keys.get("num_processes", read=_count)
-    machines = keys.get(*machine_keys, read=_count)
-    visible = next(filter(None, [keys.get(name, read=_listed) for name in list_keys]), None)
+    per_machine, total = keys.get(*_PER_MACHINE_KEYS, read=_count), keys.get("num_processes", read=_count)
+    machines = keys.get(*_MACHINE_KEYS, read=_count)
+    visible = next(filter(None, [keys.get(name, read=_listed) for name in _LIST_KEYS]), None)
     launcher = keys.get("launcher", default="")
     if is_single:
         keys.set("num_gpus", 1, "distributed_type")
     elif total:
         keys.set("num_gpus", total, "num_processes")
     elif per_machine:
-        keys.set("num_gpus", per_machine * (machines or 1), *per_machine_keys)
-    elif launcher == "torchrun" and not keys.find(*per_machine_keys):
+        keys.set("num_gpus", per_machine * (machines or 1), *_PER_MACHINE_KEYS)
+    elif launcher == "torchrun" and not keys.find(*_PER_MACHINE_KEYS):
         keys.set("num_gpus", machines or 1)
     elif visible and (launcher or not keys.source.program.endswith(".py")):
-        keys.set("num_gpus", visible * (machines or 1), *list_keys)
+        keys.set("num_gpus", visible * (machines or 1), *_LIST_KEYS)
     elif visible and visible > 1:
         warning = (
             f"{keys.source.program} sees {visible} cards and has no launcher, so it replicates or splits the model in "
@@ -74,6 +95,6 @@ def _cards(keys: Keys, is_single: bool) -> None:
         )
         keys.doubt("CUDA_VISIBLE_DEVICES", reach.UNKNOWN, warning)
     if machines and machines > 1 and "num_gpus" in keys.reading.options:
-        keys.set("gpus_per_node", max(1, keys.reading.options["num_gpus"] // machines), *machine_keys)
-    if machines is None and keys.find(*machine_keys):
+        keys.set("gpus_per_node", max(1, keys.reading.options["num_gpus"] // machines), *_MACHINE_KEYS)
+    if machines is None and keys.find(*_MACHINE_KEYS):
         keys.warn("Only running the script would tell how many machines there are. One is taken; give --num-gpus.")

@@ -38,6 +38,8 @@ class Command:
     folder: Path
     """Where `cd` has led, from where the script starts."""
     line: int
+    emptied_flags: dict[str, str]
+    """The flags whose value is a variable with nothing in it, and that variable."""
 
 
 @dataclass
@@ -195,7 +197,7 @@ class _Reader:
             self.variables.assign(assignment)
         own = {name: before.get(name) for name, value in self.variables.values.items() if before.get(name) != value}
         if words := self.unwrapped(words, own):
-            self.execute(words, node.start_point.row + 1)
+            self.execute(words, node.start_point.row + 1, self.variables.emptied_flags(parts))
             if PROGRAM.fullmatch(Path(words[0]).name):
                 self.script.unset += self.variables.unset_among(parts)
         for name, value in own.items():  # What stands before a command is for that command alone.
@@ -213,7 +215,7 @@ class _Reader:
                 return words[index:]
         return []
 
-    def execute(self, words: list[str], line: int) -> None:
+    def execute(self, words: list[str], line: int, emptied_flags: dict[str, str]) -> None:
         program, arguments = Path(words[0]).name or words[0], words[1:]
         operands = [word for word in arguments if not word.startswith("-")]
         if program in self.functions:
@@ -233,7 +235,7 @@ class _Reader:
             self.include(words[0], arguments)
         else:
             environment = {name: " ".join(value) for name, value in self.variables.values.items() if value}
-            self.script.commands.append(Command(words, environment, self.folder, line))
+            self.script.commands.append(Command(words, environment, self.folder, line, emptied_flags))
 
     def include(self, name: str, arguments: list[str]) -> None:
         """Another script of the project. One that sets up the machine, such as conda's, holds no part of a job."""

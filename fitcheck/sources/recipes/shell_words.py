@@ -88,6 +88,12 @@ class Variables:
         names = [re.fullmatch(r"\$\{?([A-Za-z_]\w*)\}?", text_of(node)) for node in alone if node.type in _EXPANSIONS]
         return [name[1] for name in names if name and name[1] not in self.values and not self.look_up(name[1])]
 
+    def emptied_flags(self, nodes: list[Node]) -> dict[str, str]:
+        """Each flag that is followed by a variable with nothing in it, and that variable."""
+        line = " ".join(text_of(node) for node in nodes)
+        found = re.findall(r'--([\w-]+)[= ]"?\$\{?(\w+)\}?"?(?= |$)', line)
+        return {flag: f"${name}" for flag, name in found if not any(self.look_up(name))}
+
     def here_document(self, redirect: Node) -> str:
         parts = {child.type: child for child in redirect.children}
         body = parts.get("heredoc_body")
