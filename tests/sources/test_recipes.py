@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from recipe_files import FACTORY, TORCHTUNE, TRL, assert_has, read
 
 from fitcheck.analysis.request import resolve
+from fitcheck.sources.recipes.recipe import Recipe
 from fitcheck.spec.errors import FitcheckError
 
 AXOLOTL = """\
@@ -174,6 +175,155 @@ def test_another_method_or_tool_is_refused_with_the_way_to_an_answer(name, text,
     with pytest.raises(FitcheckError, match=saw) as refusal:
         read({name: text})
     assert "fitcheck run -- " in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("launch", "saw"),
+    [
+        ("python train.py --config grpo_x.yaml", "the name grpo_x.yaml says grpo"),
+        ("python train.py --config ppo/a.yaml", "the folder ppo says ppo"),
+        ("python examples/grpo/main.py --config a.yaml", "the folder grpo says grpo"),
+        ("python trainGRPO.py --config a.yaml", "says grpo"),
+        ("python train_rl.py --config a.yaml", "says rl"),
+        ("python train_rlhf.py --config a.yaml", "says rlhf"),
+        ("python sft_then_grpo.py --config a.yaml", "says grpo"),
+        ("python dpo_online.py --config a.yaml", "says online DPO"),
+        ("python train.py --config a.yaml --method grpo", "method says grpo"),
+        ("python train.py --config a.yaml --use_ppo", "use_ppo says ppo"),
+    ],
+)
+def test_a_launch_that_names_another_method_is_refused(launch, saw, tmp_path):
+    (tmp_path / "ppo").mkdir()
+    with pytest.raises(FitcheckError, match=saw):
+        read({"a.yaml": TRL, "ppo/a.yaml": TRL, "grpo_x.yaml": TRL, "a.sh": launch}, ["a.sh"])
+
+
+@pytest.mark.parametrize(
+    ("program", "config", "loop"),
+    [
+        ("python train.py", "dpo_x.yaml", "dpo"),
+        ("python train.py --method dpo", "a.yaml", "dpo"),
+        ("python train.py", "online_shop.yaml", "sft"),
+        ("python grpo/sft.py", "distill.yaml", "sft"),
+        ("trl sft", "before_grpo.yaml", "sft"),
+    ],
+)
+def test_the_program_and_its_config_both_name_the_method(program, config, loop):
+    assert read({config: TRL, "a.sh": f"{program} --config {config}"}, ["a.sh"]).job.loop == loop
+
+
+def test_a_variable_that_changes_llama_factorys_trainer_is_refused(monkeypatch):
+    monkeypatch.setenv("USE_V1", "1")
+    with pytest.raises(FitcheckError, match="USE_V1=1"):
+        read({"a.yaml": FACTORY})
+    assert read({"a.yaml": TRL}).job.loop == "sft"
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        (FACTORY, "stage: dpo"),
+        (AXOLOTL, "rl: dpo"),
+        (TRL + "padding_free: true\n", "loss_type: sigmoid"),
+        (TORCHTUNE, "loss: {_component_: torchtune.rlhf.loss.DPOLoss}"),
+    ],
+    ids=range(4),
+)
+def test_the_loop_option_gives_the_same_job_as_the_tools_key(text, keys):
+    supervised, dpo = read({"a.yaml": text}).job, read({"b.yaml": text + keys}).job
+    assert dpo.loop == "dpo"
+    assert read({"a.yaml": text}, loop="dpo").job.model_dump() == dpo.model_dump()
+    assert read({"b.yaml": text + keys}, loop=supervised.loop).job.model_dump() == supervised.model_dump()
+
+
+def test_like_has_its_tools_dpo():
+    assert resolve("Qwen/Qwen3-8B", {"like": "llama-factory", "loop": "dpo"}).job.dpo_logits == "log-softmax"
+
+
+@pytest.mark.parametrize(
+    ("key", "option"),
+    [("batch_size", "batch_size"), ("bs", "batch_size"), ("max_source_length", "seq_len"), ("seqlen", "seq_len")],
+)
+def test_a_scripts_own_size_needs_the_option(key, option):
+    files = {"a.yaml": f"{TRL}{key}: 64"}
+    with pytest.raises(FitcheckError, match=f"{key} seems to set.*--{option.replace('_', '-')}"):
+        read(files)
+    request = read(files, **{option: 64})
+    assert (getattr(request.job, option), request.warnings) == (64, [])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "targets", "lower", "higher"),
+    [
+        (".*(q_proj|mlp.*proj)", "q,gate,up,down", False, False),
+        (r".*self_attn\.[qk]_proj", "q,k", False, False),
+        (r".*layers\.[0-3]\..*v_proj", "v", True, False),
+        (".*(q_proj|lm_head)", "q", False, True),
+        (".*(q_proj|fc1)", "all-linear", True, False),
+        ("(.*)*(.*)*q", "all-linear", True, False),
+    ],
+)
+def test_a_lora_pattern_is_matched_or_read_as_more(pattern, targets, lower, higher):
+    request = read({"a.yaml": f"{TRL}lora_target_modules: '{pattern}'"})
+    reaches = request.recipes[0].unmodelled.values()
+    assert request.job.lora_targets == targets
+    assert (any(reach.less for reach in reaches), any(reach.more for reach in reaches)) == (lower, higher)
+
+
+def test_axolotl_adds_listed_modules_to_the_linear_layers():
+    request = read({"a.yaml": AXOLOTL + "lora_target_modules: [lm_head, embed_tokens]"})
+    assert request.job.lora_targets == "linear-modules"
+    assert any("embeddings or the head" in line for line in request.warnings)
+    assert any(reach.more for reach in request.recipes[0].unmodelled.values())
+
+
+@pytest.mark.parametrize(
+    ("files", "key"),
+    [
+        ({"a.yaml": "base_model: Qwen/Qwen3-8B\nfsdp_version: 2\nfsdp_config: {offload_params: false}\n"}, "optimizer"),
+        (
+            {"a.yaml": TRL, "b.yaml": "distributed_type: FSDP\nnum_processes: 2\nfsdp_config: {fsdp_version: 2}"},
+            "optim",
+        ),
+    ],
+    ids=["Axolotl", "TRL"],
+)
+def test_fsdp2_takes_torchaos_8_bit_optimizer(files, key):
+    def with_line(line):
+        return read(files | {"a.yaml": files["a.yaml"] + line}, num_gpus=2)
+
+    (line,) = with_line("").recipe_lines({"optimizer": "adam8bit"})
+    assert line == f"{key}: adamw_torch_8bit"
+    assert (with_line(line).job.optimizer, with_line(line).warnings) == ("adam8bit", [])
+    assert read(files, num_gpus=2, optimizer="adam8bit").job.optimizer == "adam8bit"
+    with pytest.raises(FitcheckError, match=f"Set {key} to adamw_torch_8bit"):
+        with_line(f"{key}: adamw_bnb_8bit")
+
+
+def test_a_named_fsdp_config_is_read_without_a_warning():
+    files = {"a.yaml": TRL + "fsdp: full_shard\nfsdp_config: fs.json", "fs.json": '{"fsdp_offload_params": true}'}
+    request = read(files, ["a.yaml"], num_gpus=2)
+    assert (request.job.offload, request.warnings) == ("all", [])
+
+
+def test_llama_factory_is_known_by_its_data_keys():
+    text = "model_name_or_path: Qwen/Qwen3-8B\ndo_train: true\ntemplate: qwen3\ndataset: alpaca\n"
+    assert read({"a.yaml": text}).recipes[0].tool == "LLaMA-Factory"
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (TRL + "model_revision: v2", "Qwen/Qwen3-8B@v2"),
+        (AXOLOTL + "revision_of_model: v2", "Qwen/Qwen3-8B@v2"),
+        (TRL + "model_revision: main", "Qwen/Qwen3-8B"),
+        (TRL.replace("Qwen/Qwen3-8B", ".") + "model_revision: v2", "."),
+    ],
+    ids=range(4),
+)
+def test_a_hub_models_revision_is_kept(text, name, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    assert Recipe(["a.yaml"]).model_name() == name
 
 
 def test_a_server_is_sent_to_infer():

@@ -22,6 +22,7 @@ _OUTSIDE_THE_RECIPE = ("gpu", "vram_mib", "torch_version", "num_gpus", "gpus_per
 """What is set where the job is launched."""
 _FOLLOW_THE_QUANTIZATION = ("kbit_prep", "double_quant")
 """A tool that has no key for these decides them by itself."""
+_MOST_NAMED = 10
 
 
 class Request(NamedTuple):
@@ -63,6 +64,17 @@ class Request(NamedTuple):
         if changes.get("num_gpus") not in (None, self.job.num_gpus):
             lines.append(f"# launch on {changes['num_gpus']} cards")
         return lines
+
+    def judge(self, answer: Estimate, strict: bool = False) -> Estimate:
+        """`qualify` for the user's own job. It gets no verdict where only an unmodelled key could save it."""
+        reaches = {key: reach for reading in self.recipes for key, reach in reading.unmodelled.items()}
+        if self.recipe and (keys := unmodelled.last_hopes(answer, reaches)):
+            raise Unsupported(
+                f"the tensors alone take {answer.predicted.peak_allocated_mib:,.0f} MiB of the card's "
+                f"{answer.gpu.capacity_mib:,.0f}, but that leaves out what is not modelled and may lower them: "
+                f"{', '.join(keys[:_MOST_NAMED])}. So there is no verdict. This gives one: {self.recipe.run_line()}"
+            )
+        return self.qualify(answer, strict)
 
     def qualify(self, answer: Estimate, strict: bool = False) -> Estimate:
         """A copy of the answer with what the recipes say, and with a band that allows for what they leave unknown."""

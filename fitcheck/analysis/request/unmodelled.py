@@ -25,6 +25,19 @@ def widened(answer: Estimate, reaches: list[Reach]) -> Estimate:
     return answer.model_copy(update=changed | {"verdict": verdict, "warnings": [*answer.warnings, warning]})
 
 
+def last_hopes(answer: Estimate, reaches: dict[str, Reach]) -> list[str]:
+    """The keys that keep a job from `oom` although its live tensors exceed the card."""
+
+    def could_save(keys: list[str]) -> bool:
+        return bool(keys) and widened(answer, [reaches[key] for key in keys]).verdict is not Verdict.OOM
+
+    lowering = [key for key, reach in reaches.items() if reach.less]
+    overflows = answer.verdict is Verdict.OOM and answer.predicted.peak_allocated_mib > answer.gpu.capacity_mib
+    if not overflows or not could_save(lowering):
+        return []
+    return [key for key in lowering if could_save([key])] or lowering
+
+
 def _total(shares: list[dict[Part, float]], sizes_mib: dict[Part, float]) -> float:
     """Several keys that act on one part count once, by the largest share."""
     by_part = {part: size * max(share.get(part, 0) for share in shares) for part, size in sizes_mib.items()}

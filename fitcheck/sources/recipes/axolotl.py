@@ -1,5 +1,6 @@
 """Axolotl's YAML."""
 
+import re
 from typing import Any
 
 from fitcheck.sources.recipes import common, edits, evidence, reach, vocabulary
@@ -138,9 +139,13 @@ def _adapters(keys: Keys, preference: bool) -> None:
     _quantization(keys, adapter, four_bit, eight_bit)
     keys.take("lora_r", "lora_r", default=8)
     keys.take("lora_dropout", "lora_dropout", read=float, default=0.0)
-    common.lora_targets(keys, "lora_target_modules", default="minimal")
-    if keys.flag("lora_target_linear"):
+    if keys.flag("lora_target_linear"):  # Axolotl adds the listed modules to the linear layers.
         keys.set("lora_targets", "linear-modules", "lora_target_linear")
+        listed = keys.get("lora_target_modules", read=comma_list, default="")
+        if re.search("embed|head|wte", listed):
+            common.doubt_adapters_on_embeddings(keys, "lora_target_modules")
+    else:
+        common.lora_targets(keys, "lora_target_modules", default="minimal")
     common.lora_on_experts(keys, "lora_target_parameters", keys.find("lora_target_modules") is not None)
     keys.take("modules_to_save", "lora_modules_to_save", read=comma_list)
     keys.take("dora", "peft_use_dora", read=boolean)
@@ -213,6 +218,8 @@ def edit(source: Source, changes: dict[str, Any]) -> edits.Edit:
         keys["adapter"] = "lora"
     if changes.get("kbit_prep") == "none":
         keys["embeddings_skip_upcast"] = True
+    if "loop" in changes:
+        keys["rl"] = "dpo" if changes["loop"] == "dpo" else None
     if "attn_impl" in changes:
         keys |= dict.fromkeys(_ATTENTION_SWITCHES)
     if "grad_accum" in changes:  # Axolotl refuses to be given both.

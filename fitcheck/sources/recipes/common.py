@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
-from fitcheck.sources.recipes import reach
+from fitcheck.sources.recipes import lora_pattern, reach
 from fitcheck.sources.recipes.keys import Keys, comma_list, whole, word
+from fitcheck.sources.recipes.source import Source, Tool
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.model import Model
 
@@ -15,12 +16,15 @@ OPTIMIZERS = {
     "adamw_apex_fused": "adamw-fused",
     "adamw_bnb_8bit": "adam8bit",
     "adamw_8bit": "adam8bit",
+    "adamw_torch_8bit": "adam8bit",
     "paged_adamw_8bit": "paged-adam8bit",
     "paged_adamw_32bit": "paged-adamw",
     "sgd": "sgd",
     "adafactor": "adafactor",
     "muon": "muon",
 }
+_BITSANDBYTES = re.compile(r"bnb|^bitsandbytes\.|^paged_|^ademamix|^(adamw|lion)_(8|32)bit$")
+"""The names of its optimizers in transformers' OptimizerNames, and in torchtune."""
 LONG_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 DTYPES = {name: short for short, long in LONG_DTYPES.items() for name in (short, long)}
 _SHARDINGS = {
@@ -59,6 +63,18 @@ def optimizer(keys: Keys, key: str) -> None:
     keys.set("optimizer", nearest, key)
 
 
+def refuse_bitsandbytes_under_fsdp2(source: Source) -> None:
+    """Its kernels cannot read the DTensors that FSDP2 makes of the weights."""
+    for key in ("optim", "optimizer", "optimizer._component_"):
+        name = source.values.get(key)
+        if _BITSANDBYTES.search(word(name)):
+            other = "torchao.optim.AdamW8bit" if source.tool is Tool.TORCHTUNE else "adamw_torch_8bit"
+            raise FitcheckError(
+                f"{source.name}: {str(name)[:60]} is an optimizer of bitsandbytes, and those do not work under FSDP2. "
+                f"Set {key} to {other}, which is --optimizer adam8bit there."
+            )
+
+
 def attention(keys: Keys, name: str | None, *because: str) -> None:
     if name in (None, "auto", "sdpa"):
         nearest = "sdpa"
@@ -80,18 +96,34 @@ def liger_applies(keys: Keys, key: str, model_types: Collection[str]) -> bool:
 
 
 def lora_targets(keys: Keys, *names: str, default: str) -> None:
-    """A regular expression is reduced to the projections that it names."""
     value = keys.get(*names, read=comma_list, default=default)
-    if re.search(r"[\\|*(\[$]", value):
-        projections = ("q", "k", "v", "o", "gate", "up", "down")
-        named = [name for name in projections if re.search(rf"(?<![a-z]){name}(?![a-z])", value)]
-        warning = f"The pattern in {names[0]} is read as {', '.join(named) or 'all linear layers'}."
-        if named:
-            keys.warn(warning)
-        else:
-            keys.doubt(names[0], reach.LESS_TRAINED, warning)
-        value = ",".join(named) or "all-linear"
+    if re.search(r"[\\|*+?(\[$]", value):
+        value = _targets_of_pattern(keys, names[0], value)
     keys.set("lora_targets", "linear-modules" if word(value) == "all" else value, *names)
+
+
+def _targets_of_pattern(keys: Keys, key: str, pattern: str) -> str:
+    """Where the pattern is not wholly understood, the larger reading is taken."""
+    found = lora_pattern.match(pattern, keys.model.text_config.get("num_hidden_layers") or 1)
+    if found is None:
+        keys.doubt(key, reach.LESS_TRAINED, f"The pattern in {key} is read as all linear layers, which may be more.")
+        may_reach_the_ends = re.search("embed|head|wte", pattern) is not None
+        targets = "all-linear"
+    else:
+        may_reach_the_ends = found.on_embeddings
+        targets = "all-linear" if found.has_all else ",".join(found.projections)
+        if found.in_every_layer:
+            keys.warn(f"The pattern in {key} is read as {targets}.")
+        else:
+            keys.doubt(key, reach.LESS_TRAINED, f"The pattern in {key} is read as {targets}, in every layer.")
+    if may_reach_the_ends:
+        doubt_adapters_on_embeddings(keys, key)
+    return targets
+
+
+def doubt_adapters_on_embeddings(keys: Keys, key: str) -> None:
+    warning = f"Not modelled, and may raise memory: the adapters that {key} puts on the embeddings or the head."
+    keys.doubt(f"{key} on the embeddings", reach.ADAPTED_HEAD, warning)
 
 
 def lora_on_experts(keys: Keys, key: str, has_modules: bool) -> None:

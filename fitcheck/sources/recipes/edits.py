@@ -11,6 +11,8 @@ from fitcheck.sources.recipes.source import Source, Tool
 
 Edit = dict[str, Any]
 """New values by key. None removes a key."""
+TORCHAO_8BIT = "torchao's adam8bit"
+"""What --optimizer adam8bit is written as under FSDP2, where bitsandbytes' optimizers do not work."""
 
 
 class Switches(NamedTuple):
@@ -34,6 +36,7 @@ class Switches(NamedTuple):
 
 def optimizer_switches(key: str) -> dict[tuple[str, Any], Edit]:
     names = {option: name for name, option in reversed(common.OPTIMIZERS.items()) if name != "muon"}
+    names[TORCHAO_8BIT] = "adamw_torch_8bit"
     return {("optimizer", option): {key: name} for option, name in names.items()}
 
 

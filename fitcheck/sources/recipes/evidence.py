@@ -2,11 +2,12 @@
 
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from fitcheck.sources.recipes.keys import comma_list, is_null, is_off, word
-from fitcheck.sources.recipes.source import Source, Tool
+from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
 from fitcheck.spec.errors import FitcheckError, Unsupported
 
 
@@ -22,6 +23,7 @@ _TRL_KEYS = _names(
     """use_peft packing padding_free dataset_text_field activation_offloading loss_type
     assistant_only_loss completion_only_loss model_init_kwargs beta"""
 )
+_TRL_ONLY_KEYS = _TRL_KEYS - {"packing"}
 _COMMON_TRL_KEYS = _names("max_length lora_target_modules")
 """People's own scripts have these too, so beside a script they show TRL only if its name does."""
 # A tool, and the keys that give it away. The first to match wins.
@@ -75,9 +77,17 @@ _METHOD_KEYS: dict[Tool, dict[str, tuple[str, ...]]] = {
     Tool.PEFT: {"peft_type": ("lora",)},
     Tool.ACCELERATE: {"distributed_type": ("multi_gpu", "fsdp", "deepspeed")},
 }
-_METHOD_WORDS = _names(
-    "grpo gspo dapo ppo rloo kto orpo cpo simpo bco xpo nash online reward rm prm gkd kd distill distillation"
+_METHOD_WORDS = _names("grpo gspo dapo ppo rloo rl rlhf rlvr rlaif reinforce kto orpo cpo simpo bco xpo nash gkd")
+_LOOSE_METHOD_WORDS = _names("reward rm prm kd distill distillation")
+"""Models and data sets have these in their names too, so beside `sft` they say nothing."""
+_UNMISTAKABLE = re.compile("grpo|gspo|rlhf|rloo")
+"""These count even inside a word."""
+_OWN_METHOD_KEYS = _names(
+    """method algorithm algo alg mode task objective trainer trainer_type train_method training_method train_mode
+    training_mode training_type task_type rl rl_type"""
 )
+"""The keys by which people's own scripts choose a method."""
+_FACTORY_VARIABLES = {"USE_V1": "LLaMA-Factory's v1", "USE_MCA": "Megatron", "USE_KT": "KTransformers"}
 _SIDE_WORDS = _names(
     "eval evaluate evaluation predict infer inference generate merge export convert prepare preprocess download upload"
 )
@@ -107,7 +117,11 @@ def run_line(source: Source) -> str:
 
 
 def _words_of(name: str) -> set[str]:
-    return set(re.split(r"[^a-z]+", name.rpartition("/")[2].lower()))
+    """Of a path's last part, split at punctuation and at capitals."""
+    leaf = name.rpartition("/")[2]
+    by_capitals = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", leaf)
+    lower = leaf.lower()
+    return {*re.split(r"[^a-z]+", lower), *map(str.lower, by_capitals), *_UNMISTAKABLE.findall(lower)}
 
 
 def serves(program: str) -> bool:
@@ -139,6 +153,15 @@ def refuse_other_programs(source: Source, words: list[str]) -> None:
         refuse(source, f"it starts `{program}`")
 
 
+def refuse_by_environment(source: Source, environment: Mapping[str, str]) -> None:
+    """LLaMA-Factory hands the job to another trainer if one of these variables is on."""
+    if tool_of(source) is Tool.LLAMA_FACTORY:
+        for name, other in _FACTORY_VARIABLES.items():
+            value = environment.get(name, "")
+            if word(value) in ("true", "y", "1") or UNKNOWN in value:
+                refuse(source, f"{name}={value} hands the job to {other}")
+
+
 def tool_of(source: Source) -> Tool | None:
     if source.tool:
         return source.tool
@@ -150,6 +173,10 @@ def tool_of(source: Source) -> Tool | None:
     ):
         return Tool.DEEPSPEED
     tool = next((tool for tool, marks in _MARKS.items() if names & marks), None)
+    has_factorys_data = "template" in names and bool(names & {"dataset", "tokenized_path"})
+    may_be_factorys = not source.program or source.program.endswith("src/train.py")
+    if tool in (Tool.TRL, Tool.TRAINER) and has_factorys_data and may_be_factorys and not names & _TRL_ONLY_KEYS:
+        return Tool.LLAMA_FACTORY
     is_own_script = bool(source.program) and not _words_of(source.program) & {"sft", "dpo"}
     is_trls_script = Path(source.program).name in ("sft.py", "dpo.py") or "trl/" in source.program
     if tool is Tool.TRAINER and (is_trls_script or (names & _COMMON_TRL_KEYS and not is_own_script)):
@@ -188,18 +215,46 @@ def check(source: Source) -> None:
 
 def is_dpo(source: Source) -> bool:
     """For TRL and Trainer, whose files do not name their method."""
-    if "dpo" in _words_of(source.program or source.name):
+    if "dpo" in _words_of(source.program):
+        return True
+    if "sft" in _words_of(source.program):
+        return False
+    if any("dpo" in words for words in _hints(source).values()):
         return True
     losses = word(comma_list(source.values.get("loss_type"))).split(",")
     stated = {name for name, value in source.values.items() if not is_null(value)}
-    return "sft" not in _words_of(source.program) and bool(_DPO_KEYS & stated or _DPO_LOSSES.intersection(losses))
+    return bool(_DPO_KEYS & stated or _DPO_LOSSES.intersection(losses))
+
+
+def _hints(source: Source) -> dict[str, set[str]]:
+    """The words that may name the method, by where they stand. A folder counts where the file in it names none."""
+    if source.program.startswith("trl "):
+        return {}
+    hints = {}
+    for path in filter(None, (source.program, source.name)):
+        name, folder = Path(path).name, Path(path).parent.name
+        hints[f"the name {name}"] = _words_of(name)
+        # A config's folder may be the whole project's, so only its whole name counts.
+        words = _words_of(folder) if path == source.program else {folder.lower()}
+        if not (_words_of(name) | _words_of(source.program)) & {"sft", "dpo"}:
+            hints[f"the folder {folder}"] = words
+    for key, value in source.values.items():
+        if key in _OWN_METHOD_KEYS:
+            hints[key] = _words_of(str(value))
+        elif not is_off(value) and (methods := _words_of(key) & _METHOD_WORDS):
+            hints[key] = set(methods)
+    return hints
 
 
 def _check_script(source: Source) -> None:
-    name = source.program or source.name
-    words = _words_of(name)
-    if "sft" not in words and (methods := sorted(words & _METHOD_WORDS)):
-        refuse(source, f"the name {Path(name).name} says {methods[0]}")
+    hints = _hints(source)
+    says_sft = any("sft" in words for words in hints.values())
+    telling = _METHOD_WORDS if says_sft else _METHOD_WORDS | _LOOSE_METHOD_WORDS
+    for place, words in hints.items():
+        if methods := sorted(words & telling):
+            refuse(source, f"{place} says {methods[0]}")
+        if {"online", "dpo"} <= words:
+            refuse(source, f"{place} says online DPO")
     if source.program and is_side_script(source.program):
         refuse(source, f"by its name, {source.program} does not train")
     for key in ("beta", "max_completion_length", "max_prompt_length"):

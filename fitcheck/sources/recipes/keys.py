@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fitcheck.sources.recipes import reach
-from fitcheck.sources.recipes.source import Source
-from fitcheck.spec.errors import FitcheckError
+from fitcheck.sources.recipes.source import UNKNOWN, Source
+from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.gpu import Gpu
 from fitcheck.spec.model import Model
 from fitcheck.spec.recipe import Reach, RecipeReading
@@ -15,6 +15,11 @@ DEFAULT = "default"
 """The source of an option that no key set."""
 _MOST_NAMED = 30
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SIZES = {"batch_size": "the batch size", "eval_batch_size": "evaluation's batch size", "seq_len": "the length"}
+_BATCH_WORDS = {"batch", "batchsize", "microbatch", "minibatch", "bs", "bsz", "mbs", "gbs"}
+_LENGTH_WORDS = {"len", "length", "seq", "seqlen", "maxlen", "maxlength", "ctx", "context", "cutoff"}
+_NO_SIZE_WORDS = {"min", "penalty", "ratio", "parallel", "preprocessing", "new"}
+"""As in min_length, length_penalty, context_parallel_size and max_new_tokens."""
 
 
 def boolean(value: Any) -> bool:
@@ -74,8 +79,10 @@ NO_KEYS = Vocabulary(frozenset(), {})
 
 
 class Keys:
-    def __init__(self, source: Source, model: Model, gpu: Gpu) -> None:
+    def __init__(self, source: Source, model: Model, gpu: Gpu, given: dict[str, Any]) -> None:
         self.source, self.model, self.gpu = source, model, gpu
+        self.given = given
+        """The options that stand beside the recipe."""
         self.reading = RecipeReading(path=source.name, tool=str(source.tool))
         self._taken: set[str] = set()
 
@@ -130,11 +137,36 @@ class Keys:
         groups: dict[str, list[str]] = {}
         for name, value in self.source.values.items():
             if name not in self._taken and not is_null(value) and (how_far := vocabulary.reach_of(name, value)):
+                if how_far is reach.UNKNOWN and (option := _size_named_by(name, value)):
+                    self._settle(name, option)
+                    continue
                 self.reading.unmodelled[name] = how_far
                 groups.setdefault(_heading(how_far), []).append(name)
         for heading, names in groups.items():
             more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
             self.warn(f"{heading}: {', '.join(names[:_MOST_NAMED])}{more}.")
+
+    def _settle(self, name: str, option: str) -> None:
+        """No band can allow for a batch or a length of any size, so only the user's option answers for it."""
+        if option not in self.given:
+            raise FitcheckError(
+                f"{self.source.name}: {name} seems to set {_SIZES[option]}, but it is no key of {self.source.tool}, "
+                f"so fitcheck cannot tell how. Give what one card gets with {flag(option)}."
+            )
+        self.reading.assumptions.append(f"{flag(option)} stands for {name}, which is no key of {self.source.tool}.")
+
+
+def _size_named_by(name: str, value: Any) -> str | None:
+    """The option for the batch size or the length that an unknown key seems to set."""
+    words = set(re.split(r"[^a-z]+", name))
+    is_number = re.fullmatch(r"[\d.,_]+(k|e\d+)?", word(comma_list(value))) or UNKNOWN in str(value)
+    if not is_number or words & _NO_SIZE_WORDS:
+        return None
+    if words & _LENGTH_WORDS or {"max", "tokens"} <= words:
+        return "seq_len"
+    if words & _BATCH_WORDS:
+        return "eval_batch_size" if words & {"eval", "val", "valid", "validation", "test"} else "batch_size"
+    return None
 
 
 def _heading(how_far: Reach) -> str:

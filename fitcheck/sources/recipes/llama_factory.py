@@ -120,6 +120,8 @@ def _weights(keys: Keys, method: str) -> None:
 
 def edit(source: Source, changes: dict[str, Any]) -> edits.Edit:
     keys = _SWITCHES.edit(source, changes) | edits.parallel_edit(source, changes)
+    if "loop" in changes and (changes["loop"] == "dpo") != (word(source.values.get("stage")) == "dpo"):
+        keys["stage"] = "dpo" if changes["loop"] == "dpo" else "sft"
     is_full = keys.get("finetuning_type", source.values.get("finetuning_type")) == "full"
     if changes.get("precision") == "bf16" and is_full:
         keys["pure_bf16"] = True

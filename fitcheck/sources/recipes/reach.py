@@ -26,6 +26,8 @@ MORE_OFFLOADED = Reach(more={"offloaded": 1})
 MORE_WEIGHT = Reach(more={"weights": 1})
 MORE_GRADIENT = Reach(more={"gradients": 1})
 MORE_TRAINED = Reach(more={"weights": 1, "adapters": 1, "optimizer": 1, "gradients": 1})
+ADAPTED_HEAD = Reach(more={"adapters": 1, "optimizer": 1, "gradients": 1, "activations": 1})
+"""An adapter on the head makes fp32 tensors of the logits' size."""
 
 OTHER_ACTIVATION = Reach(less={"activations": 1}, more={"activations": 1})
 OTHER_LAYERS = Reach(less={"layers": 1}, more={"layers": 1})

@@ -69,6 +69,7 @@ def open_recipe(recipe: object) -> list[Source]:
         job, launcher = script_sources(text, path)
         return [checked(job), checked(launcher)]
     source = checked(text_source(text, path, Source("", {})))
+    evidence.refuse_by_environment(source, os.environ)
     if name := source.values.get("accelerate_config"):
         return [source, checked(named_source(str(name), source))]
     return [source]

@@ -4,13 +4,16 @@ An option is first written into the recipe as the tool's own keys, and the recip
 recipe and the same change in the file cannot give different jobs.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fitcheck.sources.recipes import (
     axolotl,
+    common,
     deepspeed,
     edits,
+    evidence,
     launchers,
     llama_factory,
     peft_adapter,
@@ -46,9 +49,10 @@ _READERS = {
     Tool.TORCHTUNE: Reader(torchtune.read, edit=torchtune.edit),
     Tool.PEFT: Reader(peft_adapter.read, peft_adapter.MODEL_KEYS),
     Tool.DEEPSPEED: Reader(deepspeed.read, edit=deepspeed.edit, derive=deepspeed.derive),
-    Tool.ACCELERATE: Reader(launchers.read),
-    Tool.LAUNCHER: Reader(launchers.read),
+    Tool.ACCELERATE: Reader(launchers.read, derive=launchers.derive),
+    Tool.LAUNCHER: Reader(launchers.read, derive=launchers.derive),
 }
+_REVISION_KEYS = ("model_init_kwargs.revision", "model_revision", "revision_of_model", "revision")
 # An explicit option, and the options of a recipe that make way for it.
 _DISPLACES = {
     "no_lora": (*LORA_OPTIONS, "quant", "double_quant"),
@@ -60,7 +64,6 @@ _DISPLACES = {
     "sdpa_backend": ("attn_impl",),
     "checkpoint_layers": ("grad_checkpoint",),
     "optimizer_dtype": ("optimizer",),
-    "loop": ("dpo_logits",),
     "padded": ("packing", "flatten"),
 }
 
@@ -93,15 +96,17 @@ class Recipe:
                 return name
         return None
 
+    def run_line(self) -> str:
+        """The `fitcheck run` command for this job."""
+        return evidence.run_line(self.main or self.sources[0])
+
     def read(self, model: Model, gpu: Gpu, explicit: Options, changes: Options) -> Outcome:
         """`explicit` options win over all keys. `changes` act only through the keys that the tool has for them."""
-        all_keys, lines = [], []
-        for source, edit in self._edited(_spelled_out(explicit), _spelled_out(changes)):
-            keys = Keys(source, model, gpu)
-            keys.reading.model = _model_name(source)
-            _reader(source).read(keys)
-            all_keys.append(keys)
-            lines += edit
+        all_keys, lines = self._keys(model, gpu, _spelled_out(explicit), _spelled_out(changes))
+        if _merged([keys.reading for keys in all_keys], _spelled_out(explicit)).get("parallel") == "fsdp2":
+            all_keys, lines = self._keys(model, gpu, _for_fsdp2(explicit), _for_fsdp2(changes))
+            for keys in all_keys:
+                common.refuse_bitsandbytes_under_fsdp2(keys.source)
         readings = [keys.reading for keys in all_keys]
         for keys in all_keys:
             if derive := _reader(keys.source).derive:
@@ -121,6 +126,17 @@ class Recipe:
             reading for reading in readings if reading.options or reading.warnings or reading.tool != Tool.LAUNCHER
         ]
         return Outcome(job, shown, lines)
+
+    def _keys(self, model: Model, gpu: Gpu, explicit: Options, changes: Options) -> tuple[list[Keys], list[str]]:
+        """Each source as its reader takes it, and the lines for `changes`."""
+        all_keys, lines = [], []
+        for source, edit in self._edited(explicit, changes):
+            keys = Keys(source, model, gpu, explicit | changes)
+            keys.reading.model = _model_name(source)
+            _reader(source).read(keys)
+            all_keys.append(keys)
+            lines += edit
+        return all_keys, lines
 
     def _edited(self, explicit: Options, changes: Options) -> list[tuple[Source, list[str]]]:
         """Each source as the options leave it, with the lines for `changes`. A DeepSpeed config follows its recipe."""
@@ -158,7 +174,12 @@ def _model_name(source: Source) -> str | None:
     if source.tool is Tool.TORCHTUNE:
         return torchtune.model_name(source)
     names = (source.values.get(key) for key in _reader(source).model_keys)
-    return next((str(name) for name in names if not is_null(name) and name is not True), None)
+    name = next((str(name) for name in names if not is_null(name) and name is not True), None)
+    revisions = (source.values.get(key) for key in _REVISION_KEYS)
+    revision = next((str(revision) for revision in revisions if not is_null(revision)), "main")
+    if name is None or revision == "main" or "@" in name or os.path.exists(name):  # noqa: PTH110 - never raises
+        return name
+    return f"{name}@{revision}"
 
 
 def _applied(source: Source, edit: edits.Edit) -> Source:
@@ -175,6 +196,11 @@ def _spelled_out(options: Options) -> Options:
     if spelled.get("quant", "none") != "none" or any(spelled.get(name) for name in LORA_OPTIONS):
         spelled.setdefault("no_lora", False)
     return spelled
+
+
+def _for_fsdp2(options: Options) -> Options:
+    spelled = _spelled_out(options)
+    return spelled | {"optimizer": edits.TORCHAO_8BIT} if spelled.get("optimizer") == "adam8bit" else spelled
 
 
 def _merged(readings: list[RecipeReading], explicit: Options) -> Options:
@@ -195,6 +221,8 @@ def _merged(readings: list[RecipeReading], explicit: Options) -> Options:
         displaced.add("double_quant")
     if spelled.get("parallel", options.get("parallel")) != options.get("parallel"):
         displaced |= {"offload", "sharding", "ram_efficient_loading"}
+    if spelled.get("loop", "dpo") != "dpo":
+        displaced.add("dpo_logits")
     if spelled.get("packing") is False:
         displaced.add("flatten")
     if spelled.get("no_lora") is False:

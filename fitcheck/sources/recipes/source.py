@@ -52,7 +52,10 @@ class Source:
     folders: tuple[Path, ...] = (Path(),)
     """Where the files that it names are looked for."""
     written: dict[str, str] = field(default_factory=dict)
-    """The files that its launch script writes first."""
+    """The files that its launch script writes first, by a pattern of their path.
+
+    The text is UNKNOWN where only running the script would tell it.
+    """
 
     def section(self, name: str) -> dict[str, Any]:
         prefix = f"{name}."
@@ -63,7 +66,7 @@ class Source:
         kept = {
             name: value
             for name, value in self.values.items()
-            if not any(name.startswith(f"{key}.") or key.startswith(f"{name}.") for key in keys)
+            if not any(name == key or name.startswith(f"{key}.") or key.startswith(f"{name}.") for key in keys)
         }
         return replace(self, values=kept | flattened(keys))
 

@@ -17,6 +17,7 @@ _OPTIMIZERS = {
     "adamw8bit": "adam8bit",
     "sgd": "sgd",
 }
+_CHUNKED_LOSS = "torchtune.modules.loss.LinearCrossEntropyLoss"
 _SWITCHES = edits.Switches(
     {
         "batch_size": "batch_size",
@@ -30,9 +31,13 @@ _SWITCHES = edits.Switches(
     },
     {
         ("quant", "nf4"): {"model.quantize_base": True},
-        ("loss", "chunked"): {"loss._component_": "torchtune.modules.loss.LinearCrossEntropyLoss"},
+        ("loss", "chunked"): {"loss._component_": _CHUNKED_LOSS},
         ("optimizer", "adamw-fused"): {"optimizer._component_": "torch.optim.AdamW", "optimizer.fused": True},
         ("optimizer", "adam8bit"): {"optimizer._component_": "bitsandbytes.optim.AdamW8bit", "optimizer.fused": None},
+        ("optimizer", edits.TORCHAO_8BIT): {
+            "optimizer._component_": "torchao.optim.AdamW8bit",
+            "optimizer.fused": None,
+        },
     },
 )
 
@@ -50,7 +55,7 @@ def model_name(source: Source) -> str | None:
 def read(keys: Keys) -> None:
     loss = keys.get("loss._component_", default="none").rpartition(".")[2]
     keys.doubt(
-        "model",
+        "torchtune's model code",
         reach.OTHER_MODEL_CODE,
         "torchtune runs model code of its own; transformers' stands in for it, so activations will differ somewhat.",
     )
@@ -119,6 +124,10 @@ def _sharding(keys: Keys) -> None:
 
 def edit(source: Source, changes: dict[str, Any]) -> edits.Edit:
     keys = _SWITCHES.edit(source, changes)
+    if changes.get("loop") == "dpo":
+        keys["loss._component_"] = "torchtune.rlhf.loss.DPOLoss"
+    elif "loop" in changes and str(source.values.get("loss._component_")).endswith("DPOLoss"):
+        keys["loss._component_"] = _CHUNKED_LOSS
     if "lora" not in str(source.values.get("model._component_")):  # LoRA needs another builder and another recipe.
         return {key: value for key, value in keys.items() if not key.startswith("model.")}
     return keys

@@ -47,7 +47,8 @@ _MODEL_SWITCHES = edits.Switches(
 
 def read(keys: Keys) -> None:
     trl = keys.source.tool is Tool.TRL
-    dpo = evidence.is_dpo(keys.source)
+    # No key chooses the method, so the option cannot be written into the file.
+    dpo = keys.given["loop"] == "dpo" if "loop" in keys.given else evidence.is_dpo(keys.source)
     keys.find(*MODEL_KEYS)
     if dpo:
         keys.set("loop", "dpo")

@@ -163,7 +163,7 @@ AXOLOTL = _FSDP.extended(
     reward_model process_reward_model base_model_ignore_patterns max_packed_sequence_len use_swanlab swanlab_project
     swanlab_experiment_name swanlab_description swanlab_mode swanlab_workspace swanlab_log_model
     swanlab_log_completions swanlab_completion_log_interval swanlab_completion_max_buffer swanlab_api_key
-    model_quantization_config gptq gptq_disable_exllama""",
+    model_quantization_config gptq gptq_disable_exllama lm_eval_batch_size""",
     [
         (reach.LESS_IN_LAYERS, "tiled_mlp sdpa_varlen"),
         (reach.FUSED_LAYERS, "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel"),
