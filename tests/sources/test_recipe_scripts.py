@@ -25,6 +25,14 @@ SCRIPTS = {
     "functions": 'go() { local b=$1; trl --batch $b "$@"; }; for n in 1 2; do go $n x; done',
     "here-document": 'n=3\nbash <<END\ntrl $n "a b"\nEND',
     "one command's variable": "a=1; a=2 trl $a; trl $a",
+    "local": "a=1; f() { local a=2 b; declare c=3; declare -g d=4; b=5; g; }; g() { trl $a $b; }; f; trl $a $b $c $d",
+    "subshells": "a=1; (a=2; trl $a); a=3 | a=4; a=5 & wait; bash -c a=6; { b=7; }; trl $a $b",
+    "assigning arithmetic": 'a=2; ((a*=16)); ((b = a + 1, a++)); let c=a*2 "b -= 3" --c; trl $a $b $c $((a+=1)) $a',
+    "and-or": "m=b; [ $m = a ] && x=1 || x=2; [ $m = b ] && y=1 || y=2; [ $m = a ] && z=1 && z=2; trl $x $y $z",
+    "case": 'case ${1:-large} in small) a=1;; big|l*) a=2;; *) a=3;; esac; case x in "y") a=4;; esac; trl $a',
+    "expr": r"n=64; trl $(expr $n / 4 / 2) `expr $n - 1 + 5` $(expr $n \* 2)",
+    "shift": 'f() { shift; trl "$@"; }; f 1 2 3; set -- a b c; shift 2; export "v=$1"; trl $v',
+    "paths": 'p=a/b/c; trl $(dirname $p) $(basename $p) ${p%/*} "$(cd .. >/dev/null && pwd)" $PWD $(realpath .)',
 }
 
 
@@ -114,6 +122,78 @@ def test_a_launch_line_as_the_tool_reads_it(script, expected):
 def test_a_script_that_is_not_understood_gives_no_job(script, cause):
     with pytest.raises(FitcheckError, match=cause):
         read({"ax.yaml": AXOLOTL, "a.sh": script}, ["a.sh"])
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "read -r a n < sizes",
+        "mapfile n < sizes",
+        "printf -v n %d 9",
+        "((n <<= 2))",
+        "let n=$(nproc)*2",
+        "n[0]=4",
+        "declare -i n=n*2",
+        "for ((n = 1; n < 9; n++)); do :; done",
+        "((m > 1)) && n=4",
+        "case $(hostname) in big) n=4;; esac",
+        "n=$(expr 1 + 2 '*' 3)",
+        "unset n; export $(cat missing.env | xargs)",
+        'eval "$(python settings.py)"',
+        "source <(python settings.py)",
+    ],
+)
+def test_an_assignment_that_cannot_be_followed_is_unknown(statement):
+    with pytest.raises(FitcheckError, match="lora_r is"):
+        read({"a.sh": f"n=2\n{statement}\npython {SFT} --lora_r ${{n:-1}}"})
+
+
+def test_an_exported_file_of_variables_is_followed():
+    script = f'export $(cat .env | xargs)\neval "$(conda shell.bash hook)"\npython {SFT} --lora_r ${{RANK_OF_LORA:-1}}'
+    assert read({".env": "RANK_OF_LORA=32\n", "a.sh": script}, ["a.sh"]).job.lora_r == 32
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "cp big.yaml ax.yaml",
+        "cp configs/ax.yaml .",
+        "cp -t . configs/*.yaml",
+        "cp -r configs/. .",
+        "mv big.yaml ./ax.yaml",
+        "ln -sf big.yaml $PWD/ax.yaml",
+        "python - <<END\nyaml.dump(config, open('ax.yaml', 'w'))\nEND",
+        """export FILE=ax.yaml; python -c 'open(os.environ["FILE"], "a").write("a: 1")' """,
+        "python prepare.py --output ax.yaml",
+        "cat big.yaml | envsubst > ax.yaml",
+        "echo a: 1 | tee -a ax.yaml",
+        "cat >> ax.yaml <<END\nsequence_len: 9\nEND",
+        "envsubst > ax.yaml <<END\nsequence_len: 9\nEND",
+        "sed -i s/1/2/ *.yaml",
+        "cp z3.json ds.json",
+    ],
+)
+def test_a_recipe_that_its_script_replaces_is_refused(statement):
+    files = {"ax.yaml": AXOLOTL + "deepspeed: ds.json", "ds.json": '{"zero_optimization": {"stage": 2}}'}
+    with pytest.raises(FitcheckError, match=r"changes (ax.yaml|ds.json)"):
+        read(files | {"a.sh": f"{statement}\naxolotl train ax.yaml"}, ["a.sh"])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cp ax.yaml out/ax.yaml; cp -r ax.yaml runs/$(date +%s)/; cat ax.yaml > out/ax.yaml; axolotl train ax.yaml",
+        """python -c 'print(open("ax.yaml").read())'; axolotl train ax.yaml; mv next.yaml ax.yaml""",
+        'DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd); axolotl train $DIR/../ax.yaml',
+        'DIR="$( cd -- "$( dirname -- "$0" )/.." &> /dev/null && pwd )"; cd /; axolotl train "$DIR/ax.yaml"',
+        'axolotl train "$(dirname "$(readlink -f "$0")")"/../ax.yaml',
+        'axolotl train $(dirname "$0")/../ax.yaml',
+        "(cd scripts); axolotl train $(pwd)/ax.yaml",
+    ],
+)
+def test_the_recipe_is_found_as_the_tool_will_see_it(script):
+    Path("scripts").mkdir()
+    assert read({"ax.yaml": AXOLOTL + "sequence_len: 192", "scripts/a.sh": script}, ["scripts/a.sh"]).job.seq_len == 192
 
 
 def test_a_variable_that_may_hold_flags_is_named():

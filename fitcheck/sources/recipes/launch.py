@@ -87,16 +87,10 @@ def script_sources(text: str, path: Path) -> list[Source]:
         started_as_module="-m" in launch.command.words,
         run_command=run_command,
         folders=search_folders(path, launch.command.folder),
-        written=script.written,
+        written=launch.command.written,
     )
     evidence.refuse_other_programs(blank, launch.words)
     job = _job_source(launch, blank)
-    for word in launch.words:
-        if word.endswith(_CONFIGS) and (name := Path(word.rpartition("=")[2]).name) in script.changed:
-            raise FitcheckError(
-                f"{path} changes {name} in a way that only running it would tell. Give that file as the tool will "
-                f"see it, or use: fitcheck run -- {run_command}"
-            )
     unknown = {f"${name}": True for name in script.unset}  # Each may hold flags, where the script is really run.
     return [replace(job, values=job.values | unknown), _launcher_source(launch, job, blank)]
 

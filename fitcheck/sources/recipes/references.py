@@ -1,12 +1,13 @@
 """Finds the files that a recipe names: on disk, written by its script, or among a tool's stock files."""
 
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from fitcheck.sources.files import read_text
 from fitcheck.sources.recipes.document import LIMIT_MIB, is_json, parse
-from fitcheck.sources.recipes.source import Source, Tool
+from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
 from fitcheck.spec.errors import FitcheckError
 
 _AUTO_SIZES = dict.fromkeys(
@@ -62,10 +63,27 @@ def text_source(text: str, path: Path, parent: Source) -> Source:
     )
 
 
+def _written(path: Path, parent: Source) -> str | None:
+    """What the launch script last wrote there, if anything."""
+    absolute = os.path.normpath(path.absolute())
+    return next((text for pattern, text in reversed(parent.written.items()) if fnmatchcase(absolute, pattern)), None)
+
+
 def named_source(name: str, parent: Source) -> Source:
-    if text := parent.written.get(os.path.normpath(parent.folders[0] / name)):
-        return text_source(text, Path(name), parent)
+    if UNKNOWN in name and _written(parent.folders[0] / name, parent) is None:
+        raise FitcheckError(
+            f"only running {parent.name} would tell the path of {Path(name).name}. Write the path out, or use: "
+            f"fitcheck run -- {parent.run_command}"
+        )
     for folder in parent.folders:
+        text = _written(folder / name, parent)
+        if text == UNKNOWN:
+            raise FitcheckError(
+                f"the script changes {Path(name).name} in a way that only running it would tell. Give that file as the "
+                f"tool will see it, or use: fitcheck run -- {parent.run_command}"
+            )
+        if text is not None:
+            return text_source(text, Path(name), parent)
         if os.path.isfile(folder / name):  # noqa: PTH113 - never raises
             return text_source(read_text(folder / name, LIMIT_MIB), folder / name, parent)
     for stock, settings in _STOCK_DEEPSPEED.items():

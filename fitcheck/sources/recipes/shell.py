@@ -4,20 +4,28 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from fitcheck.sources.files import read_text
+from fitcheck.sources.recipes import shell_files
 from fitcheck.sources.recipes.document import LIMIT_MIB
+from fitcheck.sources.recipes.shell_output import integer
 from fitcheck.sources.recipes.shell_words import Variables, text_of
 from fitcheck.sources.recipes.source import UNKNOWN
 from fitcheck.spec.errors import FitcheckError
 
 _MOST_COMMANDS = 10_000
 _SHELLS = ("bash", "sh", "zsh")
-_EDITORS = ("sed", "perl", "yq")
+_READERS = {"read": "REPLY", "mapfile": "MAPFILE", "readarray": "MAPFILE", "getopts": "OPTARG"}
+"""The builtins that fill the variables that they name, and the one that each fills unasked."""
+_ENV_FILE = re.compile(r"""\$\( *(?:cat|xargs *<|<|e?grep -v (?:'\^#'|"\^#")) *([\w./-]+) *(?:\| *xargs *)?\)""")
+"""The usual ways to hand a file of assignments to `export`."""
+_MACHINE_SETUP = re.compile(r"\b(conda|mamba|micromamba|pyenv|pixi|brew|spack|modulecmd|ssh-agent)\b")
+"""Programs whose output a script evaluates to find its tools. It sets no variable of the job."""
 _WRAPPERS = (
     *("nohup", "env", "time", "exec", "nice", "setsid", "stdbuf", "timeout", "sudo", "taskset", "numactl"),
     *("srun", "uv", "uvx", "poetry", "pixi", "conda", "mamba", "micromamba", "docker", "singularity", "apptainer"),
@@ -40,15 +48,13 @@ class Command:
     line: int
     emptied_flags: dict[str, str]
     """The flags whose value is a variable with nothing in it, and that variable."""
+    written: dict[str, str]
+    """The text of each file written before it, by a pattern of its path. Of several that match, the last holds."""
 
 
 @dataclass
 class Script:
     commands: list[Command] = field(default_factory=list)
-    written: dict[str, str] = field(default_factory=dict)
-    """The text of each file that a here-document writes, by its path."""
-    changed: set[str] = field(default_factory=set)
-    """The names of files that it changes in any other way."""
     unset: list[str] = field(default_factory=list)
     """Variables that stand for whole words of a command, and have no value."""
 
@@ -67,7 +73,7 @@ class _Reader:
         self.path, self.script = path, Script()
         self.variables = Variables(path)
         self.functions: dict[str, Node] = {}
-        self.folder = Path()
+        self.written: dict[str, str] = {}
         self.statements = 0
 
     def run_text(self, text: str) -> None:
@@ -89,6 +95,17 @@ class _Reader:
                 self.command(node, [])
             case "variable_assignment":
                 self.variables.assign(node)
+            case "declaration_command":
+                self.declare(node)
+            case "compound_statement" if _is_arithmetic(node):
+                self.variables.arithmetic(node)
+            case "subshell":
+                with self.variables.subshell():
+                    self.run_all(node.named_children)
+            case "pipeline":
+                for part in node.named_children:
+                    with self.variables.subshell():
+                        self.run(part)
             case "redirected_statement":
                 self.redirected(node)
             case "function_definition":
@@ -100,7 +117,10 @@ class _Reader:
             case "list":
                 self.chain(node)
             case "case_statement":
-                self.maybe([[item] for item in node.named_children if item.type == "case_item"])
+                self.choose(node)
+            case "c_style_for_statement":
+                self.variables.forget_assigned_in(text_of(node).partition("))")[0])
+                self.maybe([node.named_children[-1:], []])
             case "while_statement":
                 self.maybe([node.named_children, []])
             case "unset_command":
@@ -111,7 +131,46 @@ class _Reader:
 
     def run_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            self.run(node)
+            if node.next_sibling is not None and node.next_sibling.type == "&":
+                with self.variables.subshell():
+                    self.run(node)
+            else:
+                self.run(node)
+
+    def declare(self, node: Node) -> None:
+        """export, local, declare and readonly."""
+        options = "".join(text_of(child) for child in node.named_children if text_of(child).startswith("-"))
+        is_local = node.children[0].type in ("local", "declare", "typeset") and "g" not in options
+        for child in node.named_children:
+            name = text_of(child.child_by_field_name("name") or child)
+            if child.type == "variable_assignment":
+                if is_local:
+                    self.variables.make_local(name)
+                self.variables.assign(child)
+                if "n" in options or ("i" in options and not "".join(self.variables.look_up(name)).isdecimal()):
+                    self.variables.forget([name])  # A reference to another variable, or arithmetic.
+            elif child.type == "variable_name":
+                if is_local and self.variables.make_local(name):
+                    self.variables.values[name] = []
+            else:
+                self.declare_words(child)
+
+    def declare_words(self, node: Node) -> None:
+        """Assignments that are quoted, or that a command prints."""
+        env_file = _ENV_FILE.fullmatch(text_of(node))
+        if env_file and (path := self.find(env_file[1])):
+            self.run_text(read_text(path, LIMIT_MIB))
+            return
+        for word in self.variables.words([node]):
+            if assignment := _ASSIGNMENT.fullmatch(word):
+                self.variables.values[assignment[1]] = [assignment[2]]
+            elif UNKNOWN in word:
+                self.variables.forget_all()
+
+    def write(self, patterns: Iterable[str], text: str = UNKNOWN) -> None:
+        """The commands so far keep the files as they saw them."""
+        if new := dict.fromkeys(patterns, text):
+            self.written = {pattern: old for pattern, old in self.written.items() if pattern not in new} | new
 
     def maybe(self, branches: list[list[Node]]) -> None:
         """Reads every branch. A variable on which they disagree is unknown afterwards."""
@@ -144,16 +203,36 @@ class _Reader:
         else:
             self.run_all(clauses)
 
-    def chain(self, node: Node) -> None:
-        """`a && b` and `a || b`. A command is taken to succeed."""
-        first, *rest = node.named_children
+    def chain(self, node: Node) -> bool | None:
+        """Reads `a && b` or `a || b`, and tells whether it succeeds. A command is taken to succeed."""
+        if node.type == "test_command":
+            return self.variables.test(node)
+        if node.type != "list":
+            self.run(node)
+            return None if _is_arithmetic(node) else True
+        first, *rest = [child for child in node.named_children if child.type != "comment"]
         needs_success = any(child.type == "&&" for child in node.children)
-        if first.type != "test_command":
-            self.run_all(node.named_children if needs_success else [first])
-        elif (holds := self.variables.test(first)) is None:
+        holds = self.chain(first)
+        if holds is None:
             self.maybe([rest, []])
-        elif holds == needs_success:
-            self.run_all(rest)
+            return None
+        return self.chain(rest[0]) if holds == needs_success else holds
+
+    def choose(self, node: Node) -> None:
+        """`case`. An empty subject is as a rule an argument that the script is yet to be given."""
+        items = [item for item in node.named_children if item.type == "case_item"]
+        subject = self.variables.text(node.named_children[0])
+        patterns = [[self.variables.text(value) for value in item.children_by_field_name("value")] for item in items]
+        falls_through = any(item.child_by_field_name("fallthrough") for item in items)
+        is_plain = not re.search(r"[()]", subject + "".join(pattern for group in patterns for pattern in group))
+        if subject and UNKNOWN not in subject and is_plain and not falls_through:
+            for item, group in zip(items, patterns, strict=True):
+                if any(fnmatchcase(subject, pattern) for pattern in group):
+                    self.run(item)
+                    return
+        else:
+            branches = [[item] for item in items]
+            self.maybe(branches if ["*"] in patterns else [*branches, []])
 
     def loop(self, node: Node) -> None:
         name = text_of(node.child_by_field_name("variable"))
@@ -168,25 +247,46 @@ class _Reader:
         if document:
             redirects += document.children_by_field_name("redirect")
         targets = [redirect.children_by_field_name("destination") for redirect in redirects]
+        outputs = [redirect for redirect in redirects if re.match(r"[\d&]?>", text_of(redirect))]
+        files = [
+            name
+            for redirect in outputs
+            for name in self.variables.words(redirect.children_by_field_name("destination")[:1])
+        ]
+        self.write(shell_files.edited(name, self.variables.folder) for name in files)
         if body is None:
             return
         if body.type != "command":
             self.run(body)
-        elif document and not any(text_of(redirect).startswith(">>") for redirect in redirects):
-            self.here_document(body, document, [target[0] for target in targets if target])
+        elif document:
+            appends = any(text_of(redirect).startswith(">>") for redirect in outputs)
+            self.here_document(body, document, [] if appends else files)
         else:
-            self.script.changed |= {Path(name).name for target in targets for name in self.variables.words(target[:1])}
             # The parser gives the words that follow a redirection to the redirection.
             self.command(body, [word for target in targets for word in target[1:]])
 
-    def here_document(self, command: Node, document: Node, targets: list[Node]) -> None:
-        program, *arguments = self.variables.words(command.named_children) or [""]
+    def here_document(self, command: Node, document: Node, files: list[str]) -> None:
+        words = self.unwrapped(self.variables.words(command.named_children), {})
+        program, *arguments = words or [""]
         text = self.variables.here_document(document)
-        if program in ("cat", "tee"):
-            for name in [*self.variables.words(targets), *arguments]:
-                self.script.written[os.path.normpath(self.folder / name)] = text
+        if program in ("cat", "tee") and not {"-a", "--append"} & set(arguments):
+            names = [*files, *arguments] if program == "tee" else files
+            if program == "tee" or not arguments:
+                self.write((shell_files.exactly(name, self.variables.folder) for name in names), text)
         elif program in (*_SHELLS, "sbatch"):
-            self.run_text(text)
+            with self.variables.subshell():
+                self.run_text(text)
+        elif shell_files.is_interpreter(program) or UNKNOWN in program:
+            self.write(shell_files.changed_by_code(self.with_variables(" ".join([text, *arguments]))))
+        elif words:
+            self.command(command, [])
+        # The parser gives what follows on the same line to the here-document.
+        self.run_all(child for child in document.named_children if child.type in ("pipeline", "command", "list"))
+
+    def with_variables(self, code: str) -> str:
+        """Another language's code, followed by the variables that it may take from its environment."""
+        names = re.findall(r"""['"{](\w+)['"}]""", code)
+        return " ".join([code, *(value for name in names for value in self.variables.values.get(name, []))])
 
     def command(self, node: Node, trailing: list[Node]) -> None:
         assignments = [child for child in node.named_children if child.type == "variable_assignment"]
@@ -196,7 +296,10 @@ class _Reader:
         for assignment in assignments:
             self.variables.assign(assignment)
         own = {name: before.get(name) for name, value in self.variables.values.items() if before.get(name) != value}
-        if words := self.unwrapped(words, own):
+        if words[:1] in (["eval"], ["source"], ["."]) and words[1:2] == [UNKNOWN]:
+            if not _MACHINE_SETUP.search(text_of(node)):
+                self.variables.forget_all()
+        elif words := self.unwrapped(words, own):
             self.execute(words, node.start_point.row + 1, self.variables.emptied_flags(parts))
             if PROGRAM.fullmatch(Path(words[0]).name):
                 self.script.unset += self.variables.unset_among(parts)
@@ -219,33 +322,67 @@ class _Reader:
         program, arguments = Path(words[0]).name or words[0], words[1:]
         operands = [word for word in arguments if not word.startswith("-")]
         if program in self.functions:
-            with self.variables.given(arguments):
+            with self.variables.function(arguments):
                 self.run(self.functions[program])
-        elif program == "cd" and operands:
-            self.folder /= operands[0]
-        elif program in _EDITORS and any(re.match(r"-\w*i|--in-?place", word) for word in arguments):
-            self.script.changed |= {Path(name).name for name in operands}
+        elif program == "cd":
+            self.variables.change_folder(arguments)
+        elif program in _READERS:
+            self.variables.forget([_READERS[program], *filter(str.isidentifier, operands)])
+        elif program == "printf" and arguments[:1] == ["-v"]:
+            self.variables.forget(arguments[1:2])
+        elif program == "let":
+            self.let(arguments)
+        elif program == "shift":
+            self.variables.arguments = self.variables.arguments[integer("".join(operands)) or 1 :]
+        elif program == "set" and arguments[:1] == ["--"]:
+            self.variables.arguments = arguments[1:]
         elif program == "eval":
             self.run_text(" ".join(arguments))
         elif program in _SHELLS and operands and any(re.fullmatch(r"-\w*c", word) for word in arguments):
-            self.run_text(operands[0])
-        elif program in (*_SHELLS, "source", ".") and operands:
-            self.include(operands[0], arguments[arguments.index(operands[0]) + 1 :])
+            with self.variables.subshell():
+                self.run_text(operands[0])
+        elif program in ("source", ".") and operands:
+            self.include(operands[0], arguments[1:] or self.variables.arguments)
+        elif program in _SHELLS and operands:
+            self.start(operands[0], arguments[arguments.index(operands[0]) + 1 :])
         elif program.endswith(".sh"):
-            self.include(words[0], arguments)
+            self.start(words[0], arguments)
         else:
             environment = {name: " ".join(value) for name, value in self.variables.values.items() if value}
-            self.script.commands.append(Command(words, environment, self.folder, line, emptied_flags))
+            folder = self.variables.folder
+            self.script.commands.append(Command(words, environment, folder, line, emptied_flags, self.written))
+            if shell_files.is_interpreter(program) and {"-c", "-e"} & set(arguments[:2]):
+                self.write(shell_files.changed_by_code(self.with_variables(" ".join(arguments))))
+            self.write(shell_files.changed_by(words, folder))
+
+    def let(self, expressions: list[str]) -> None:
+        for expression in expressions:
+            if re.fullmatch(r"[\w\s=+*/%()-]+", expression):
+                self.run_text(f"(( {expression} ))")
+            else:
+                self.variables.forget_assigned_in(expression)
+
+    def start(self, name: str, arguments: list[str]) -> None:
+        """Another script, in a shell of its own."""
+        with self.variables.subshell():
+            self.variables.started = str(self.find(name) or name)
+            self.include(name, arguments)
 
     def include(self, name: str, arguments: list[str]) -> None:
         """Another script of the project. One that sets up the machine, such as conda's, holds no part of a job."""
-        if not name.endswith((".sh", ".env")) or Path(name).name == "conda.sh":
-            return
-        for folder in (self.folder, self.path.parent / self.folder):
-            if os.path.isfile(folder / name):  # noqa: PTH113 - never raises
-                with self.variables.given(arguments):
-                    self.run_text(read_text(folder / name, LIMIT_MIB))
-                return
+        if name.endswith((".sh", ".env")) and Path(name).name != "conda.sh" and (path := self.find(name)):
+            before, self.variables.current_file = self.variables.current_file, str(path)
+            with self.variables.given(arguments):
+                self.run_text(read_text(path, LIMIT_MIB))
+            self.variables.current_file = before
+
+    def find(self, name: str) -> Path | None:
+        paths = (self.variables.folder / name, self.path.parent / self.variables.folder / name)
+        return next((path.absolute() for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 - never raises
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.type == "compound_statement" and node.children[0].type == "(("
 
 
 def _first_error(node: Node) -> Node:

@@ -3,12 +3,13 @@
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tree_sitter import Node
 
+from fitcheck.sources.recipes.shell_output import calculate, integer, output_of
 from fitcheck.sources.recipes.source import UNKNOWN
 from fitcheck.spec.errors import FitcheckError
 
@@ -16,13 +17,7 @@ _BREAK = "\0"
 """Marks where the shell would end one word and start the next."""
 _LONGEST_VALUE = 100_000
 _EXPANSIONS = ("simple_expansion", "expansion")
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.floordiv,
-    "%": operator.mod,
-}
+_ASSIGNED_IN_ARITHMETIC = re.compile(r"(\w+)\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*(\w+)")
 _ORDERINGS = {
     "-eq": operator.eq,
     "-ne": operator.ne,
@@ -43,6 +38,13 @@ class Variables:
         self.values: dict[str, list[str]] = {}
         """Each variable as an array. An empty one is unset."""
         self.arguments: list[str] = []
+        self.folder = Path()
+        """Where `cd` has led, from where the script starts."""
+        self.started, self.current_file = str(script), str(script)
+        """$0 and $BASH_SOURCE, which differ in a sourced file."""
+        self.any_may_be_set = False
+        self._hidden: list[dict[str, list[str]]] = []
+        """For each function that is running, the values that its local variables hide."""
 
     @contextmanager
     def given(self, arguments: list[str]) -> Iterator[None]:
@@ -50,17 +52,61 @@ class Variables:
         yield
         self.arguments = before
 
+    @contextmanager
+    def function(self, arguments: list[str]) -> Iterator[None]:
+        self._hidden.append({})
+        with self.given(arguments):
+            yield
+        self.values |= self._hidden.pop()
+
+    @contextmanager
+    def subshell(self) -> Iterator[None]:
+        before = dict(self.values), self.arguments, self.folder, self.started, self.any_may_be_set
+        yield
+        self.values, self.arguments, self.folder, self.started, self.any_may_be_set = before
+
+    def make_local(self, name: str) -> bool:
+        """Whether the variable has only now become local to a function."""
+        if not self._hidden or name in self._hidden[-1]:
+            return False
+        self._hidden[-1][name] = self.look_up(name)
+        return True
+
+    def forget(self, names: Iterable[str]) -> None:
+        self.values |= {name: [UNKNOWN] for name in names}
+
+    def forget_all(self) -> None:
+        """After a command that sets variables whose names only running it would tell."""
+        self.forget(list(self.values))
+        self.any_may_be_set = True
+
+    def forget_assigned_in(self, arithmetic: str) -> None:
+        self.forget(before or after for before, after in _ASSIGNED_IN_ARITHMETIC.findall(arithmetic))
+
+    def change_folder(self, arguments: list[str]) -> None:
+        operands = [word for word in arguments if not word.startswith("-")]
+        self.folder /= operands[0] if operands else UNKNOWN
+
     def look_up(self, name: str) -> list[str]:
         if name in ("@", "*"):
             return self.arguments
         if name.isdecimal():
-            return [str(self.script), *self.arguments][int(name) : int(name) + 1]
+            return [self.started, *self.arguments][int(name) : int(name) + 1]
+        if name == "BASH_SOURCE":
+            return [self.current_file]
+        if name == "PWD":
+            return [output_of(["pwd"], self.folder)]
         if name in self.values:
             return self.values[name]
+        if self.any_may_be_set:
+            return [UNKNOWN]
         return [os.environ[name]] if name in os.environ else []
 
     def assign(self, node: Node) -> None:
         name, value = text_of(node.child_by_field_name("name")), node.child_by_field_name("value")
+        if "[" in name:  # One item of an array.
+            self.forget([name.partition("[")[0]])
+            return
         old = self.look_up(name) if any(child.type == "+=" for child in node.children) else []
         if value is not None and value.type == "array":
             self.values[name] = old + self.words(value.named_children)
@@ -134,13 +180,36 @@ class Variables:
                 value = self._parameter(node)
                 return re.sub(r"\s+", _BREAK, value) if split else value
             case "arithmetic_expansion":
-                number = self._number(node.named_children[0]) if node.named_child_count == 1 else None
+                number = self.arithmetic(node)
                 return UNKNOWN if number is None else str(number)
-            case "command_substitution" | "process_substitution":
+            case "command_substitution":
+                with self.subshell():
+                    value = "\n".join(line for child in node.named_children for line in self._printed(child))
+                return re.sub(r"\s+", _BREAK, value) if split else value
+            case "process_substitution":
                 return UNKNOWN
             case "comment" | "variable_assignment":
                 return ""
         return re.sub(r"\\(.)", r"\1", text_of(node).replace("\\\n", ""))
+
+    def _printed(self, node: Node) -> list[str]:
+        """The lines that a statement prints. Each command is taken to succeed."""
+        body = node.child_by_field_name("body")
+        if node.type == "list":
+            run = node.named_children if node.children[1].type == "&&" else node.named_children[:1]
+            is_conditional = node.named_children[0].type == "test_command"
+            return [UNKNOWN] if is_conditional else [line for child in run for line in self._printed(child)]
+        if node.type == "redirected_statement" and body is not None:
+            lines = self._printed(body)
+            keeps_output = all(text_of(child).startswith("2>") for child in node.children_by_field_name("redirect"))
+            return lines if keeps_output or not lines else [UNKNOWN]
+        if node.type != "command":
+            return [UNKNOWN]
+        words = self.words(node.named_children)
+        if words[:1] == ["cd"]:
+            self.change_folder(words[1:])
+            return []
+        return [output_of(words, self.folder)]
 
     def _quoted(self, node: Node, quotes: int) -> str:
         """A double-quoted string or a here-document, without the `quotes` characters at each end."""
@@ -158,11 +227,16 @@ class Variables:
         return "".join([*pieces, literal(source[position : len(source) - quotes])])
 
     def _parameter(self, node: Node) -> str:
+        if folder_of := re.fullmatch(r"\$\{(\w+)(?:\[0\])?%/\*\}", text_of(node).strip()):
+            path = "".join(self.look_up(folder_of[1])[:1])
+            return UNKNOWN if UNKNOWN in path else path.rsplit("/", 1)[0]
         found = re.fullmatch(r"\$\{?(#?)(\w+|[@*])(?:\[([@*]|\d+)\])?(:?[-=+?]|\}?$).*", text_of(node).strip(), re.S)
         if found is None:
             return UNKNOWN
         counts, name, index, modifier = found.groups()
         values = self.look_up(name)
+        if values == [UNKNOWN]:
+            return UNKNOWN
         if counts:
             return str(len(values)) if index and UNKNOWN not in values else UNKNOWN
         if index and index.isdecimal():
@@ -178,16 +252,35 @@ class Variables:
             self.values[name] = [other]
         return other
 
+    def arithmetic(self, node: Node) -> int | None:
+        """The last of the expressions in `(( ))` or `$(( ))`. Their assignments take effect."""
+        numbers = [self._number(child) for child in node.named_children]
+        return numbers[-1] if numbers else None
+
     def _number(self, node: Node) -> int | None:
-        if node.type == "parenthesized_expression":
-            return self._number(node.named_children[0])
-        if node.type == "binary_expression":
-            left, right = self._number(node.children[0]), self._number(node.children[-1])
-            symbol = node.children[1].type
-            if left is None or right is None or symbol not in _ARITHMETIC or (right == 0 and symbol in "/%"):
-                return None
-            return _ARITHMETIC[symbol](left, right)
+        symbols = [child.type for child in node.children if not child.is_named]
+        operands = node.named_children
+        match node.type, symbols:
+            case "parenthesized_expression", _:
+                return self.arithmetic(node)
+            case "postfix_expression" | "unary_expression", ["++" | "--" as symbol]:
+                old = self._number(operands[0])
+                new = self._store(operands[0], calculate(old, symbol[0], 1))
+                return old if node.type == "postfix_expression" else new
+            case "binary_expression", ["="]:
+                return self._store(operands[0], self._number(operands[-1]))
+            case "binary_expression", ["+=" | "-=" | "*=" | "/=" | "%=" as symbol]:
+                result = calculate(self._number(operands[0]), symbol[0], self._number(operands[-1]))
+                return self._store(operands[0], result)
+            case "binary_expression", ["+" | "-" | "*" | "/" | "%" as symbol]:
+                return calculate(self._number(operands[0]), symbol, self._number(operands[-1]))
+        if node.type.endswith("_expression") or node.type == "variable_assignment":
+            self.forget_assigned_in(text_of(node))
+            return None
         value = self.text(node)
-        if value.isidentifier():
-            value = "".join(self.look_up(value))
-        return int(value) if re.fullmatch(r"-?\d{1,18}", value) else None
+        return integer("".join(self.look_up(value)) if value.isidentifier() else value)
+
+    def _store(self, variable: Node, number: int | None) -> int | None:
+        name, bracket, _ = self.text(variable).partition("[")
+        self.values[name] = [UNKNOWN if number is None or bracket else str(number)]
+        return number
