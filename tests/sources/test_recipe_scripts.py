@@ -196,5 +196,37 @@ def test_the_recipe_is_found_as_the_tool_will_see_it(script):
     assert read({"ax.yaml": AXOLOTL + "sequence_len: 192", "scripts/a.sh": script}, ["scripts/a.sh"]).job.seq_len == 192
 
 
+@pytest.mark.parametrize(
+    ("launcher", "cause"),
+    [
+        ("torchrun --nproc_per_node $(nvidia-smi -L | wc -l)", "nproc_per_node is"),
+        ("torchrun --nproc-per-node gpu", "nproc_per_node is gpu"),
+        ("torchrun --nproc_per_node=auto", "nproc_per_node is auto"),
+        ("torchrun --nproc_per_node $NOT_SET", "NOT_SET, which has no value"),
+        ('torchrun --nproc_per_node="${NOT_SET}"', "NOT_SET, which has no value"),
+        ("accelerate launch --multi_gpu", "several cards"),
+        ("accelerate launch --num_processes $(nproc)", "num_processes is"),
+        ("deepspeed --include localhost:$(free_cards)", "include is"),
+    ],
+)
+def test_an_unknown_number_of_cards_is_asked_for(launcher, cause):
+    files = {"a.sh": f"{launcher} {SFT}"}
+    with pytest.raises(FitcheckError, match=f"{cause}.*Give --num-gpus"):
+        read(files)
+    assert read(files, num_gpus=4).job.num_gpus == 4
+
+
+def test_a_launcher_that_takes_every_card_is_warned_of():
+    files = {"a.sh": f"accelerate launch {SFT}"}
+    assert "every card" in read(files).warnings[0]
+    assert not read(files, num_gpus=1).warnings
+
+
+@pytest.mark.parametrize("variable", ["USE_V1", "USE_MCA"])
+def test_a_variable_that_hands_the_job_to_another_trainer_is_refused(variable):
+    with pytest.raises(FitcheckError, match=f"{variable}=1 hands the job"):
+        read({"lf.yaml": FACTORY, "a.sh": f"{variable}=1 llamafactory-cli train lf.yaml"}, ["a.sh"])
+
+
 def test_a_variable_that_may_hold_flags_is_named():
     assert "$MORE_FLAGS" in read({"a.sh": f"python {SFT} $MORE_FLAGS"}).warnings[0]

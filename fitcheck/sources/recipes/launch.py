@@ -91,6 +91,7 @@ def script_sources(text: str, path: Path) -> list[Source]:
     )
     evidence.refuse_other_programs(blank, launch.words)
     job = _job_source(launch, blank)
+    evidence.refuse_by_environment(job, launch.command.environment)
     unknown = {f"${name}": True for name in script.unset}  # Each may hold flags, where the script is really run.
     return [replace(job, values=job.values | unknown), _launcher_source(launch, job, blank)]
 

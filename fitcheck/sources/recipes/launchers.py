@@ -45,8 +45,8 @@ def derive(keys: Keys, options: dict[str, Any]) -> None:
     key = keys.find("num_processes", *_PER_MACHINE_KEYS, "include")
     if key:
         raise FitcheckError(
-            f"{name}: {key} is {str(keys.source.values[key])[:60]}, so only running it would tell how many cards "
-            "there are. Give --num-gpus."
+            f"{name} does not say how many cards it runs on: {key} is {str(keys.source.values[key])[:80]}. "
+            "Give --num-gpus."
         )
     if keys.flag("multi_gpu") or keys.get("distributed_type", read=word) == "multi_gpu":
         raise FitcheckError(f"{name} asks for several cards and does not say how many. Give --num-gpus.")
