@@ -121,6 +121,11 @@ def estimate(keys="", **options):
     return fitcheck.estimate("config.json", recipe="a.yaml", gpu="h100", batch_size=32, padded=False, **options)
 
 
+def qualified(key, vram_mib):
+    """As a search sees the job, which always gets a verdict."""
+    return read({"b.yaml": FACTORY + key}).qualify(estimate(vram_mib=vram_mib))
+
+
 @pytest.mark.parametrize(
     ("key", "too_small", "just_enough"),
     [("use_unsloth_gc: true", "tight", "fits"), ("upcast_lmhead_output: true", "oom", "tight")],
@@ -129,18 +134,29 @@ def test_a_key_that_is_not_modelled_takes_away_only_the_verdict_that_it_could_ch
     plain = estimate().predicted
     short_mib = int(plain.context_mib + plain.peak_allocated_mib - plain.activation_layer_mib / 2)
     assert estimate(vram_mib=short_mib).verdict == "oom"
-    answer = estimate(key, vram_mib=short_mib)
+    answer = qualified(key, short_mib)
     assert answer.verdict == too_small
     assert key.partition(":")[0] in answer.warnings[0]
     assert estimate(key, vram_mib=int(plain.process_high_mib) + 1).verdict == just_enough
-    assert estimate(key, vram_mib=int(plain.context_mib) + 100).verdict == "oom"
+    assert qualified(key, int(plain.context_mib) + 100).verdict == "oom"
     assert estimate(key, vram_mib=int(plain.process_high_mib * 3)).verdict == "fits"
+
+
+def test_a_job_that_only_an_unmodelled_key_could_save_gets_no_verdict():
+    plain = estimate().predicted
+    answer = estimate(vram_mib=int(plain.peak_allocated_mib) - 1)
+    request = read({"b.yaml": FACTORY + "torch_compile: true\nuse_adam_mini: true"})
+    with pytest.raises(FitcheckError, match=r"them: torch_compile\..*fitcheck run -- llamafactory-cli train b.yaml"):
+        request.judge(answer)
+    assert request.qualify(answer).verdict != "fits"
+    assert request.judge(estimate(vram_mib=int(plain.peak_allocated_mib) + 1)).verdict == "tight"
+    assert read({"b.yaml": FACTORY + "use_adam_mini: true"}).judge(answer).verdict == "oom"
 
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(900, 6000), st.sampled_from(["my_own_key: false", "use_galore: true", "torch_compile: true"]))
 def test_the_widened_band_and_the_verdict_agree(capacity, key):
-    answer = estimate(key, vram_mib=capacity)
+    answer = qualified(key, capacity)
     assert (answer.verdict == "fits") == (answer.predicted.process_high_mib <= capacity)
     assert (answer.verdict == "oom") == (answer.predicted.process_low_mib > capacity)
 

@@ -259,6 +259,8 @@ def test_a_scripts_own_size_needs_the_option(key, option):
         (r".*self_attn\.[qk]_proj", "q,k", False, False),
         (r".*layers\.[0-3]\..*v_proj", "v", True, False),
         (".*(q_proj|lm_head)", "q", False, True),
+        (".*_proj", "all-linear", False, False),
+        (".*(self_attn|mlp).*", "q,k,v,o,gate,up,down", False, False),
         (".*(q_proj|fc1)", "all-linear", True, False),
         ("(.*)*(.*)*q", "all-linear", True, False),
     ],

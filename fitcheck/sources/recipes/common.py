@@ -111,7 +111,7 @@ def _targets_of_pattern(keys: Keys, key: str, pattern: str) -> str:
         targets = "all-linear"
     else:
         may_reach_the_ends = found.on_embeddings
-        targets = "all-linear" if found.has_all else ",".join(found.projections)
+        targets = "all-linear" if found.takes_any_layer else ",".join(found.projections)
         if found.in_every_layer:
             keys.warn(f"The pattern in {key} is read as {targets}.")
         else:

@@ -163,7 +163,7 @@ def _size_named_by(name: str, value: Any) -> str | None:
     if not is_number or words & _NO_SIZE_WORDS:
         return None
     if words & _LENGTH_WORDS or {"max", "tokens"} <= words:
-        return "seq_len"
+        return "seq_len" if len(word(value)) > 1 else None  # One digit counts something else, such as cards.
     if words & _BATCH_WORDS:
         return "eval_batch_size" if words & {"eval", "val", "valid", "validation", "test"} else "batch_size"
     return None

@@ -8,6 +8,7 @@ _PROJECTIONS = {name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")}
 }
 _DECODERS = ("model", "model.language_model", "language_model.model")
 _ENDS = ("lm_head", *(f"{decoder}.embed_tokens" for decoder in _DECODERS))
+_MIXERS = tuple(f"{decoder}.layers.0.linear_attn.out_proj" for decoder in _DECODERS)
 _KNOWN_WORDS = " ".join([*_PROJECTIONS.values(), *_ENDS, "layers", "cross_attn"])
 # Python's matcher has no time limit. These counts keep its backtracking short on a module's path.
 _MOST_REPEATS = 4
@@ -18,10 +19,8 @@ class Match(NamedTuple):
     projections: list[str]
     in_every_layer: bool
     on_embeddings: bool
-
-    @property
-    def has_all(self) -> bool:
-        return len(self.projections) == len(_PROJECTIONS)
+    takes_any_layer: bool
+    """Whether it matches every projection, and those of a hybrid's other layers too."""
 
 
 def match(pattern: str, layers: int) -> Match | None:
@@ -40,7 +39,8 @@ def match(pattern: str, layers: int) -> Match | None:
     found = [name for name, count in counts.items() if count]
     if not found:
         return None
-    return Match(found, all(counts[name] == layers for name in found), any(map(matches, _ENDS)))
+    takes_any_layer = len(found) == len(_PROJECTIONS) and any(map(matches, _MIXERS))
+    return Match(found, all(counts[name] == layers for name in found), any(map(matches, _ENDS)), takes_any_layer)
 
 
 def _may_take_long(pattern: str) -> bool:
