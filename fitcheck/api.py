@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -64,7 +64,7 @@ def estimate(
     """
     request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
     engine = str(engine).lower()
-    answer = request.qualify(estimator.estimate(request.job, engine), strict)
+    answer = request.judge(estimator.estimate(request.job, engine), strict)
     answered(answer)
     if advise:
         from fitcheck.analysis.search.advice import Advisor
@@ -115,10 +115,10 @@ def plan(
     from fitcheck.report.plan import add_commands
     from fitcheck.spec.plan import PlanSettings
 
-    settings = _take(PlanSettings, options)
+    settings, recipe = _take(PlanSettings, options), _several(recipe)
     request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
     found = Planner(estimator, request, settings, progress).plan()
-    return add_commands(found, model, _several(recipe), calibration or profile)
+    return add_commands(found, model, recipe, calibration or profile)
 
 
 def infer(
@@ -158,8 +158,6 @@ def diagnose(
     request = estimator = None
     if model or recipe:
         request, estimator = _resolve(model, options, recipe, None, cache)
-    elif any(value is not None for value in options.values()):
-        raise FitcheckError("the job's options need its model. Add --model NAME or --recipe FILE.")
     with opened(log) as (stream, name):
         return causes.diagnose(stream, name, request, estimator, progress)
 
@@ -309,7 +307,8 @@ def _request(model: PathLike | None, options: dict[str, Any], recipe: Recipes) -
 def _several(recipe: Recipes) -> list[Any]:
     if recipe is None:
         return []
-    return list(recipe) if isinstance(recipe, list | tuple) else [recipe]
+    is_one = isinstance(recipe, str | bytes | dict) or not isinstance(recipe, Iterable)
+    return [recipe] if is_one else list(recipe)
 
 
 def _path(given: object) -> Path:

@@ -10,6 +10,7 @@ from fitcheck import api
 from fitcheck.cli import output
 from fitcheck.cli.options import AsJson, Given, Html, Like, NoCache, Recipes, takes
 from fitcheck.report.diagnosis import show
+from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.job import Job
 
 
@@ -41,6 +42,8 @@ def diagnose(
     fitcheck diagnose train.log --recipe train.yaml
     """
     source: Path | BinaryIO | bytes = sys.stdin.buffer if log == "-" else Path(log)
+    if (options or like) and not (model or recipe):
+        raise FitcheckError("the job's options need its model. Add --model NAME or --recipe FILE.")
     if log == "-" and sys.stdin.isatty():
         output.warn(["paste the message, then press Ctrl-D."], "diagnose")
         source = sys.stdin.buffer.read()  # Before the spinner starts to draw over it.

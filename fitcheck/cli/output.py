@@ -57,10 +57,15 @@ def write(content: str) -> None:
 def show(view: "RenderableType") -> None:
     from rich.console import Console
 
-    console = Console(markup=False, highlight=False, emoji=False)
-    with console.capture() as captured:
-        console.print(view, crop=False)
-    write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+    # Rich flushes its file even when it captures, so it gets one that cannot fail.
+    real, drawn = Console(), io.StringIO()
+    like_stdout: dict[str, Any] = {
+        "force_terminal": real.is_terminal,
+        "color_system": real.color_system,
+        "width": real.width,
+    }
+    Console(file=drawn, markup=False, highlight=False, emoji=False, **like_stdout).print(view, crop=False)
+    write("".join(line.rstrip() + "\n" for line in drawn.getvalue().splitlines()))
 
 
 def show_json(answer: "Result | dict[str, Any]", **settings: Any) -> None:

@@ -76,7 +76,7 @@ def test_only_the_prediction_beside_a_run_follows_the_option(tmp_path):
     ran["job"]["torch_version"] = "2.10"
     (tmp_path / "run.json").write_text(json.dumps(ran))
     ((run,), _), predictor = read_runs([tmp_path]), Predictor()
-    add_prediction(run.file, predictor)
+    add_prediction(run.file, predictor, pytest.fail)
     assert (run.file.predicted["attention"], predictor.predict(run)[0]["attention"]) == ("sdpa flash", "sdpa cudnn")
 
 

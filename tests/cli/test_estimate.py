@@ -52,7 +52,7 @@ def test_exit_codes(model, cli):
         ("estimate meta-llama/Llama-3.1-8B --seq-len 99999999999", "--seq-len"),
         ("estimate meta-llama/Llama-3.1-8B --seq-len long", "--seq-len"),
         ("estimate meta-llama/Llama-3.1-8B --batchsize 2", "--batch-size"),
-        ("estimate google-bert/bert-base-uncased", "Use --seq-len 512"),
+        ("estimate google-bert/bert-base-uncased --seq-len 1024", "Use --seq-len 512"),
         ("estimat", "estimate"),
     ],
 )

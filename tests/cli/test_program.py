@@ -56,7 +56,11 @@ def test_a_closed_pipe_keeps_the_verdict():
 def test_a_full_disk_is_no_answer():
     with open("/dev/full", "w") as full:  # noqa: PTH123
         done = program(*FORMULA, capture_output=False, stdout=full, stderr=subprocess.PIPE)
-    assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
+    assert (done.returncode, done.stderr.count("\n"), "cannot write the answer: No space" in done.stderr) == (
+        2,
+        1,
+        True,
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110

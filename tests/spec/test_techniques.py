@@ -51,4 +51,4 @@ def test_an_answer_on_a_newer_library_says_so(monkeypatch, cli):
 
 def test_adafactor_under_fsdp2_is_refused_with_a_way_out(cli):
     line = "estimate Qwen/Qwen3-0.6B --no-lora --optimizer adafactor --parallel fsdp2 --num-gpus 2"
-    cli(line).refused("Use --optimizer adam8bit")
+    cli(line).refused("Use --optimizer adamw")

@@ -62,6 +62,8 @@ def _advice(result: Diagnosis, advisor: Advisor, answer: Estimate) -> Advice:
     if answer.verdict is Verdict.FITS:
         answer = answer.model_copy(update={"verdict": Verdict.TIGHT})
     advice = advisor.advise(answer)
+    if result.cause in ("too_big", "huge_tensor"):  # The log shows that little was lost to fragmentation.
+        advice.changes = [change for change in advice.changes if change.options.keys() != {"alloc_conf"}]
     if result.stage in ("load", "upcast", "resume"):
         advice.changes = [change for change in advice.changes if not change.options.keys() <= _STEP_OPTIONS]
     return advice

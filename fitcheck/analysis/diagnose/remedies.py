@@ -63,7 +63,12 @@ _BY_STAGE: dict[Stage | None, list[Remedy]] = {
         Remedy("Or resume from the weights alone, without the optimizer's state."),
     ],
     "forward": [_CHECKPOINT, _BATCH, _SHORTER],
-    "attention": [_FUSED_ATTENTION, _BATCH, Remedy("Shorten the longest sequences: scores grow with their square.")],
+    "attention": [
+        _FUSED_ATTENTION,
+        _CHECKPOINT,
+        _BATCH,
+        Remedy("Shorten the longest sequences: scores grow with their square."),
+    ],
     "loss": [_FUSED_LOSS, _BATCH, _SHORTER],
     "backward": [_CHECKPOINT, _BATCH, _FUSED_LOSS, _LORA, _SHORTER],
     "optimizer": [

@@ -81,7 +81,8 @@ class StartUp:
         fewest = min(spare for spare, _ in checks)
         if self._context_is_crowded_out() or any(spare < -doubt for spare, doubt in checks):
             return Verdict.OOM, fewest
-        if deployment.has_tower or any(spare < doubt for spare, doubt in checks):
+        may_be_refused = deployment.length > deployment.context_length or self._what_the_release_lacks()
+        if deployment.has_tower or may_be_refused or any(spare < doubt for spare, doubt in checks):
             return Verdict.TIGHT, fewest
         return Verdict.FITS, fewest
 

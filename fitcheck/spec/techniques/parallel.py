@@ -84,7 +84,12 @@ class Fsdp2(_FullySharded):
 
     def refusals(self, job: Job, gpu: Gpu | None) -> Iterator[str]:
         if job.optimizer == "adafactor":
-            yield "Adafactor cannot update FSDP2's distributed tensors. Use --optimizer adam8bit, or --parallel ddp."
+            yield "Adafactor cannot update FSDP2's distributed tensors. Use --optimizer adamw, or --parallel ddp."
+
+    def assumptions(self, job: Job, facts: Facts) -> Iterator[str]:
+        yield from super().assumptions(job, facts)
+        if job.optimizer_entry.from_bitsandbytes:
+            yield "bitsandbytes' optimizers do not run under FSDP2. This stands for torchao's, adamw_torch_8bit."
 
     def loading_bytes(self, job: Job, facts: Facts) -> int:
         """Every rank upcasts what it trains before sharding, unless the weights come from one rank afterwards."""
