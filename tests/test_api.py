@@ -44,3 +44,15 @@ BAD_CALLS = {
 def test_bad_input_is_a_fitcheck_error(case):
     with pytest.raises(fitcheck.FitcheckError, match=r"^[^\n]+$"):
         BAD_CALLS[case]()
+
+
+def test_recipes_may_be_any_iterable(tmp_path):
+    (tmp_path / "a.yaml").write_text("base_model: Qwen/Qwen3-0.6B\nrl: grpo\n")
+    for recipes in (tmp_path.glob("*.yaml"), {tmp_path / "a.yaml"}):
+        with pytest.raises(fitcheck.FitcheckError, match="grpo"):
+            fitcheck.estimate(recipe=recipes)
+
+
+def test_diagnose_takes_options_without_a_model():
+    log = "CUDA out of memory. Tried to allocate 9.00 GiB (GPU 0; 14.76 GiB total capacity; 8.77 GiB already allocated;"
+    assert fitcheck.diagnose(log, gpu="4090").requested_mib == 9216

@@ -279,3 +279,15 @@ def test_a_recipe_gets_traced_advice_as_its_own_lines(cli, tmp_path):
     words = cli("diagnose", tmp_path / "log", "--recipe", tmp_path / "a.yaml").words
     assert "micro_batch_size: 1" in words
     assert "checkpointing" not in words
+
+
+def test_the_steps_before_a_resume_prove_nothing():
+    result = fitcheck.diagnose(f"Continuing training from global step 250\n{bar(250)}\n{crash(FORWARD)}")
+    assert "most batches fit" not in advice(result)
+    assert "most batches fit" in advice(fitcheck.diagnose(f"{bar(250)}\n{crash(FORWARD)}"))
+
+
+def test_cublas_failing_after_a_kernel_s_assertion_is_no_lack_of_memory():
+    error = "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"
+    with pytest.raises(fitcheck.FitcheckError, match="no lack of memory"):
+        fitcheck.diagnose(f"Indexing.cu:1: Assertion `srcIndex < size` failed.\n{crash(FORWARD, error)}")

@@ -127,3 +127,11 @@ def test_quantizing_and_adapters_show_in_the_weights(tmp_path):
     matrices = 2 * (2 * 1024 * 128 + 2 * 1024 * 64 + 3 * 1024 * 4096)
     assert (plain - packed) * MIB == pytest.approx(matrices * (2 - 0.5625), rel=0.01)
     assert (adapted - plain) * MIB == 2 * 64 * (4 * 1024 + 384) * 4
+
+
+def test_a_server_that_vllm_would_refuse_is_not_said_to_fit():
+    lengths = (8192, 131_072)
+    answers = [
+        fitcheck.infer("Qwen/Qwen3-0.6B", runtime="vllm", gpu="h100", max_model_len=length) for length in lengths
+    ]
+    assert [answer.verdict for answer in answers] == ["fits", "tight"]

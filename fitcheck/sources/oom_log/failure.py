@@ -1,5 +1,6 @@
 """Chooses, of all the messages in a log, the one that ended the run."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import BinaryIO
@@ -24,6 +25,7 @@ _PRECEDENCE: list[set[FailureKind]] = [
 ]
 _MOST_ECHOES = 16
 """Two for each rank of a machine."""
+_KERNEL_ASSERTION = re.compile(r"Assertion `.{1,200}` failed|device-side assert triggered")
 _NOT_SURVIVABLE = {"host_kill", "sigkill"}
 _LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError")
 """A launcher raises these because its child failed."""
@@ -59,13 +61,21 @@ def read_failure(stream: BinaryIO, name: str) -> Failure:
     progress = find_progress(lines)
     final = _since_last_progress(signs, progress)
     sign = _cause_among(final, lines)
+    if sign.kind == "cublas" and any(_KERNEL_ASSERTION.search(line.text) for line in lines):
+        raise FitcheckError(
+            f"in {name} a kernel's assertion failed, such as for an index past an embedding, and cuBLAS failed after "
+            "it. That is no lack of memory. CUDA_LAUNCH_BLOCKING=1 shows the line."
+        )
+    step = last_step(progress, final[0].line)
+    if any(f"Continuing training from global step {step}" in line.text for line in lines):
+        step = None  # It was resumed there, so this run has completed no step.
     failure = Failure(
         sign.kind,
         _fullest_report(sign, final),
         sign.server,
         frames=frames_above(lines, sign.line),
         savers=savers_in_use(lines),
-        step=last_step(progress, final[0].line),
+        step=step,
         messages=left_out + sum(other.kind == "torch" for other in signs),
         earlier_survived=any(other.kind != "allocator_warning" for other in signs[: -len(final)]),
     )
