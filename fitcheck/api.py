@@ -10,6 +10,7 @@ import os
 import shlex
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -54,16 +55,21 @@ def estimate(
     strict: bool = False,
     cache: bool = True,
     progress: Tell = _ignore,
+    provisional: Callable[[Estimate], None] | None = None,
     answered: Callable[[Estimate], None] = _ignore,
     profile: PathLike | None = None,
     **options: Any,
 ) -> Estimate:
     """Predict the peak GPU memory of one training step.
 
-    `answered` gets the verdict before the search for advice begins. `profile` is the older name of `calibration`.
+    `provisional` gets the formula's answer before the trace, where there is one, and `answered` the verdict before the
+    search for advice. `profile` is the older name of `calibration`.
     """
     request, estimator = _resolve(model, options, recipe, calibration or profile, cache)
     engine = str(engine).lower()
+    if provisional:
+        with suppress(FitcheckError):  # The trace says what is wrong, if it is wrong for the trace too.
+            provisional(estimator.estimate(request.job, "formula"))
     answer = request.judge(estimator.estimate(request.job, engine), strict)
     answered(answer)
     if advise:

@@ -1,7 +1,7 @@
 """fitcheck estimate"""
 
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -21,7 +21,6 @@ from fitcheck.cli.options import (
     Recipes,
     takes,
 )
-from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.estimate import Estimate
 from fitcheck.spec.job import Job
 
@@ -57,11 +56,13 @@ def estimate(
 
     fitcheck estimate --recipe train.yaml --gpu a100-80
     """
-    question = {"recipe": recipe, "like": like, "calibration": calibration, "cache": not no_cache, **options}
     wants_advice = advise or (advise is None and engine.lower() == "trace" and not as_json and sys.stdout.isatty())
     shown: list[Estimate] = []
     with ExitStack() as spinner:
-        tell = spinner.enter_context(output.working(_provisional(model, question)))
+        tell = spinner.enter_context(output.working("Tracing the step"))
+
+        def show_guess(guess: Estimate) -> None:
+            tell(f"Tracing the step; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB")
 
         def show_verdict(answer: Estimate) -> None:
             nonlocal tell
@@ -79,12 +80,17 @@ def estimate(
         try:
             api.estimate(
                 model,
+                recipe=recipe,
+                like=like,
+                calibration=calibration,
+                cache=not no_cache,
                 engine=engine,
                 strict=strict,
                 advise=wants_advice,
                 progress=lambda news: tell(news),
+                provisional=show_guess if sys.stderr.isatty() else None,
                 answered=show_verdict,
-                **question,
+                **options,
             )
         except KeyboardInterrupt:
             if advise or not shown:
@@ -99,12 +105,3 @@ def estimate(
         output.show_json(answer, exclude=None if explain else {"timeline"})
     output.close_with_the_verdict(answer, as_json)
     return answer.verdict.exit_code
-
-
-def _provisional(model: str | None, question: Given) -> str:
-    """What the spinner says: the formula's figure, where there is one and someone to see it."""
-    if sys.stderr.isatty():
-        with suppress(FitcheckError):  # The trace says what is wrong, if it is wrong for the trace too.
-            guess = api.estimate(model, engine="formula", **question)
-            return f"Tracing the step; provisional, by formula: about {guess.predicted.process_mib:,.0f} MiB"
-    return "Tracing the step"

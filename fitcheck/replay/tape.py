@@ -76,6 +76,10 @@ class Tape:
         """What is allocated after the first `position` events."""
         return (self.allocations[index] for index in self.live_indices(position))
 
+    def device_bytes_at(self, position: int) -> int:
+        """What the allocator holds in tensors after the first `position` events."""
+        return sum(allocation.nbytes for allocation in self.live_at(position) if allocation.stream >= 0)
+
     def live_indices(self, position: int) -> list[int]:
         before = self.events[:position]
         freed = {~event for event in before if event < 0}

@@ -62,6 +62,11 @@ GROUPS = (CARD, BATCH, WEIGHTS, ADAPTERS, STEP, SAVERS, MEDIA, GPUS)
 """The headings of --help, in order."""
 
 
+def settled_by(given: dict[str, Any]) -> set[str]:
+    """The options that are given, and those that follow from a shorthand among them."""
+    return {*given, *(name for shorthand, value in given.items() if value for name in SHORTHANDS.get(shorthand, ()))}
+
+
 class Job(KernelSwitches):
     """One training step, on one kind of GPU. Build it with `Job.of(...)`."""
 

@@ -1,6 +1,5 @@
 """Serving with transformers: a real `generate`, of a prefill and one decode step."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -47,9 +46,7 @@ class Generation:
         settings = self.base.generation_config
         settings.eos_token_id, settings.pad_token_id, settings.cache_implementation = None, 0, None
         settings.use_cache = True  # A checkpoint that was saved in training may say otherwise.
-        with ExitStack() as stack:
-            for library in kernels.libraries_of(self.job, self.machine):
-                stack.enter_context(library.during_step())
+        with kernels.during_step(kernels.libraries_of(self.job, self.machine)):
             outputs = self.model.generate(**self.batch, max_new_tokens=2, do_sample=False, return_dict_in_generate=True)
         self.cache = tensors_in([value for name, value in outputs.items() if name != "sequences"])
 

@@ -1,7 +1,7 @@
 """The Workload: a Job's model, adapters and optimizer, and the loop that steps them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -58,9 +58,7 @@ class Workload:
 
     def step(self) -> None:
         self.machine.mark("step")
-        with ExitStack() as stack:
-            for library in self.libraries:
-                stack.enter_context(library.during_step())
+        with kernels.during_step(self.libraries):
             self.loop.step()
             if self.job.eval_batch_size:
                 self.machine.mark("eval")

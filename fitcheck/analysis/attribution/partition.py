@@ -105,7 +105,7 @@ def split_into_stages(tape: Tape, stages: int, balance: str, seconds: Callable[[
         saved[owner(allocation.module)] += allocation.nbytes * (
             allocation.kind == "activation" and allocation.stream >= 0
         )
-    resident = sum(allocation.nbytes for allocation in tape.live_at(backward) if allocation.stream >= 0) - sum(saved)
+    resident = tape.device_bytes_at(backward) - sum(saved)
     for at, mode in enumerate(solvers.modes(tape, names)):
         working[at] = max(0, mode.peak - resident - saved[at] - sum(gradients[at + 1 :]))
     for op in (op for op in tape.ops if op.phase != "optimizer"):

@@ -49,7 +49,7 @@ def modes(tape: Tape, names: Sequence[str]) -> list[Mode]:
     """What happens between blocks counts towards the one before; so the loss is the last block's."""
     start, backward, end = last_step(tape)
     find, current = block_of(names), 0
-    level = sum(allocation.nbytes for allocation in tape.live_at(start) if allocation.stream >= 0)
+    level = tape.device_bytes_at(start)
     entered: dict[int, int] = {}
     peaks = [0] * len(names)
     for position in range(start, end):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fitcheck.sources.oom_log.settings import Saver
+from fitcheck.spec.alloc_conf import AllocConf
 from fitcheck.spec.diagnosis import Stage
 from fitcheck.spec.job import Job
 from fitcheck.spec.model import Model
@@ -31,7 +32,6 @@ _FUSED_ATTENTION = Remedy(
 _QUANTIZE = Remedy("Quantize the weights to 4 bits (load_in_4bit).", Saver.QUANTIZED)
 _LORA = Remedy("Train LoRA adapters, which need almost no gradients or optimizer state.", Saver.LORA)
 _SMALL_OPTIMIZER = Remedy('Use an 8-bit optimizer (optim="paged_adamw_8bit").', Saver.SMALL_OPTIMIZER)
-_SHARD = Remedy("With several cards, shard the model across them with FSDP or ZeRO-3.", Saver.SHARDED)
 _MORE_CARDS = Remedy("Use more or larger cards: `fitcheck plan MODEL --search gpu` finds the smallest that fits.")
 _UTILIZATION = "Lower --gpu-memory-utilization, which leaves more room beside the cache."
 ENFORCE_EAGER = Remedy("Pass --enforce-eager, which frees the memory of the CUDA graphs.", Saver.EAGER_SERVER)
@@ -158,6 +158,6 @@ def savers_of(job: Job, model: Model) -> set[Saver]:
         Saver.FUSED_OPTIMIZER: job.optimizer != "adamw",
         Saver.SHARDED: job.sharded,
         Saver.OFFLOADED: job.offload != "none",
-        Saver.EXPANDABLE_SEGMENTS: "expandable_segments:true" in job.alloc_conf.lower().replace(" ", ""),
+        Saver.EXPANDABLE_SEGMENTS: AllocConf.parse(job.alloc_conf).expandable_segments,
     }
     return {saver for saver, applies in is_on.items() if applies}

@@ -59,15 +59,13 @@ class _Judge:
         self.scale = 1 + margins.residual
         self.free_bytes = card_bytes - margins.outside_bytes
         self.allowed_bytes = conf.allowed_bytes(card_bytes)
-        self.room_bytes = min(self.free_bytes, self.allowed_bytes)
         self.capacity_bytes = card_bytes
         if self.allowed_bytes < self.free_bytes:
             self.capacity_bytes = math.ceil((self.allowed_bytes + margins.outside_bytes) / MIB) * MIB
         self.replaceable_bytes = _replaceable_bytes(tape, unlimited)
 
         # The doubts are shares of what is not weights. That in its favour stops growing where the card ends.
-        loaded = min(tape.positions("loaded"), default=0)
-        weights = sum(allocation.nbytes for allocation in tape.live_at(loaded) if allocation.stream >= 0)
+        weights = tape.device_bytes_at(min(tape.positions("loaded"), default=0))
         doubtful = max(0, unlimited.peak_reserved - weights)
         doubtful_on_the_card = max(0, min(unlimited.peak_reserved, card_bytes) - weights)
         self.against_bytes = margins.outside_doubt_bytes + margins.doubt_against * doubtful
@@ -109,7 +107,7 @@ class _Judge:
     def _limited(self, tape: Tape, ties: Ties, extra_bytes: float, unlimited: Replay) -> Replay:
         """On a card that is `extra_bytes` larger. A memory fraction can act before it is reached."""
         has_fraction = self.allowed_bytes != math.inf
-        if not has_fraction and unlimited.highest_reserved * self.scale <= self.room_bytes + extra_bytes:
+        if not has_fraction and unlimited.highest_reserved * self.scale <= self.free_bytes + extra_bytes:
             return unlimited
         limit, allowed = ((size + extra_bytes) / self.scale for size in (self.free_bytes, self.allowed_bytes))
         return replay(tape, self.conf, limit, ties, allowed)

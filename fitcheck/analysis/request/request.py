@@ -11,7 +11,7 @@ from fitcheck.sources.gpus import choose_gpu
 from fitcheck.sources.models import find_model
 from fitcheck.spec.errors import FitcheckError, Unsupported
 from fitcheck.spec.estimate import Estimate
-from fitcheck.spec.job import Job
+from fitcheck.spec.job import Job, settled_by
 from fitcheck.spec.model import Model
 from fitcheck.spec.recipe import RecipeReading
 
@@ -120,7 +120,7 @@ def _differences_from_trl(job: Job, fixed: dict[str, Any]) -> list[str]:
     """--loop sft is TRL's step, with fitcheck's defaults for whatever the user did not give."""
     if job.loop not in ("sft", "dpo"):
         return []
-    given = fixed.keys() | ({"precision", "grad_checkpoint"} if job.qlora else set())
+    given = settled_by(fixed)
     defaults = {
         "batch_size": (8, "batch 8"),
         "seq_len": (1024, "1,024 tokens"),

@@ -13,7 +13,7 @@ from fitcheck.analysis.search.levers import levers
 from fitcheck.analysis.search.processes import Outcome
 from fitcheck.spec.errors import FitcheckError, flag
 from fitcheck.spec.estimate import Estimate, Verdict
-from fitcheck.spec.job import SHORTHANDS
+from fitcheck.spec.job import settled_by
 from fitcheck.spec.techniques.entry import Lever
 
 Changes = dict[str, Any]
@@ -40,9 +40,7 @@ class Trials:
 
     def __init__(self, estimator: Estimator, request: Request, engine: str, progress: Callable[[str], None]) -> None:
         self.estimator, self.request, self.engine = estimator, request, engine
-        implied = (name for given, value in request.fixed.items() if value for name in SHORTHANDS.get(given, ()))
-        self.fixed = {*request.fixed, *implied}
-        """The options that the user gave, and those that follow from them."""
+        self.fixed = settled_by(request.fixed)
         self.best_so_far = ""
         self._progress, self._pid = progress, os.getpid()
         self._answers: dict[str, Estimate] = {}

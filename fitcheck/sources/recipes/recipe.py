@@ -26,7 +26,7 @@ from fitcheck.sources.recipes.reader import LIKE, deepspeed_source, like_source,
 from fitcheck.sources.recipes.source import UNKNOWN, Source, Tool
 from fitcheck.spec.errors import FitcheckError
 from fitcheck.spec.gpu import Gpu
-from fitcheck.spec.job import LORA_OPTIONS, Job
+from fitcheck.spec.job import LORA_OPTIONS, SHORTHANDS, Job
 from fitcheck.spec.model import Model
 from fitcheck.spec.recipe import RecipeReading
 
@@ -190,7 +190,7 @@ def _spelled_out(options: Options) -> Options:
     """Without the shorthands, and with what an option implies of the method."""
     spelled = {name: value.strip().lower() if isinstance(value, str) else value for name, value in options.items()}
     if spelled.get("qlora"):
-        spelled = {"quant": "nf4", "precision": "bf16", "grad_checkpoint": True} | spelled
+        spelled = SHORTHANDS["qlora"] | spelled
     if spelled.get("flash_attn"):
         spelled.setdefault("attn_impl", "flash_attention_2")
     if spelled.get("quant", "none") != "none" or any(spelled.get(name) for name in LORA_OPTIONS):
